@@ -24,11 +24,14 @@ from specdec_lab.models.loading import load
 from specdec_lab.models.toy import ToyModel
 from specdec_lab.sampling import Sampler
 from specdec_lab.trace import Run, Step, Verdict
+from specdec_lab.tuning.advice import Advice
+from specdec_lab.tuning.tune import tune
 
 __all__ = [
     "METHODS",
     "AdapterDrafter",
     "AdaptiveDrafter",
+    "Advice",
     "Audit",
     "AutoDrafter",
     "Context",
@@ -59,4 +62,5 @@ __all__ = [
     "make_drafter",
     "stream",
     "stream_batch",
+    "tune",
 ]

@@ -30,7 +30,7 @@ class Costs:
             raise KeyError(f"K = {k} was not timed. Add it to measure_costs, or try smaller Ks.")
         return self.target_seconds[k + 1] / self.target_seconds[1]
 
-    def pass_seconds(self, rows: int) -> float:
+    def pass_seconds(self, rows: float) -> float:
         """Read off the timed curve. Past its end every row is charged in full, to be safe."""
         widths, seconds = zip(*sorted(self.target_seconds.items()), strict=True)
         return float(interp(rows, widths, seconds)) * max(1, rows / widths[-1])
@@ -43,12 +43,14 @@ class Costs:
         return Costs(self.c * passes[1], passes)
 
 
-def measure_costs(target: Model, draft: Model | None, ks: Sequence[int], repeats: int = 5) -> Costs:
+def measure_costs(
+    target: Model, draft: Model | None, ks: Sequence[int], repeats: int = 5, context: int = CONTEXT
+) -> Costs:
     """Medians over passes taken in turn, so that a busy moment hurts them all alike."""
     widths = sorted({1, *(k + 1 for k in ks)})
     passes = [(target, width) for width in widths] + ([(draft, 1)] if draft else [])
-    caches = {model: model.new_cache(CONTEXT + max(widths)) for model, _ in passes}
-    context = min(CONTEXT, *(model.max_positions - width for model, width in passes))
+    caches = {model: model.new_cache(context + max(widths)) for model, _ in passes}
+    context = min(context, *(model.max_positions - width for model, width in passes))
     for model, cache in caches.items():
         model.score([0] * max(1, context), cache, last=1)
     samples: list[list[float]] = [[] for _ in passes]

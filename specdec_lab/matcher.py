@@ -11,6 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec_lab.prefixes import common_length
+
 
 class Matcher:
     def __init__(
@@ -70,8 +72,7 @@ class Matcher:
     def _go_to(self, history: Sequence[int]) -> bool:
         """False if the text has ended, or has broken the grammar."""
         text, consumed = history[self._start :], self._consumed
-        pairs = enumerate(zip(text, consumed, strict=False))
-        same = next((at for at, (a, b) in pairs if a != b), min(len(text), len(consumed)))
+        same = common_length(text, consumed)
         if same < len(consumed):
             self.inner.rollback(len(consumed) - same)
             del consumed[same:]

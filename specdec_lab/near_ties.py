@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from specdec_lab.models.base import Model
+from specdec_lab.prefixes import common_length
 
 
 def assert_same_tokens(
@@ -19,9 +20,7 @@ def compare_tokens(
     second: Sequence[int],
     constrained: bool = False,
 ) -> str:
-    pairs = enumerate(zip(first, second, strict=False))
-    at = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
-    if at is None:
+    if (at := common_length(first, second)) == min(len(first), len(second)):
         if len(first) != len(second):
             raise AssertionError(f"One output has {len(first)} tokens, the other {len(second)}.")
         return f"Identical: all {len(first)} tokens."

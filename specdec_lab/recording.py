@@ -15,6 +15,7 @@ import torch
 
 from specdec_lab.checks import whole_number
 from specdec_lab.drafters.chain import fit_vocabulary
+from specdec_lab.files import DATA
 from specdec_lab.generation import generate
 from specdec_lab.models.base import Model
 from specdec_lab.sampling import Sampler
@@ -22,7 +23,7 @@ from specdec_lab.trace import Run, Step, Verdict
 from specdec_lab.verify import residual
 
 VERSION = 1
-SHIPPED = Path(__file__).parent / "data" / "recordings.json"
+SHIPPED = DATA / "recordings.json"
 UNKNOWN = -1  # a guess after a rejection: it left the recorded text, so we cannot know it
 
 
@@ -99,10 +100,8 @@ def record(
         q = sampler.probs(fit_vocabulary(draft_row, target.vocab_size))
         rival = sampler.pick(q if sampler.greedy else residual(q, p))
         alpha = float(rival == token if sampler.greedy else torch.minimum(p, q).sum())
-        chances = [float(law[at]) for at in (token, rival) for law in (p, q)]
-        positions.append(
-            Position(token, chances[0], chances[1], rival, chances[2], chances[3], alpha)
-        )
+        own, rivals = ((float(p[at]), float(q[at])) for at in (token, rival))
+        positions.append(Position(token, *own, rival, *rivals, alpha))
     spellings = {token: target.spell(token) for at in positions for token in (at.token, at.rival)}
     return Recording(target.name, draft.name, prompt, temperature, positions, spellings)
 

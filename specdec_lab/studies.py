@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from specdec_lab.files import DATA
 from specdec_lab.models.base import Block
 from specdec_lab.models.toy import ScriptedModel
 
 VERSION = 1
-DATA = Path(__file__).parent / "data"
 LAYERS, SURVEY = DATA / "layers.json", DATA / "survey.json"
 TEMPERATURES = (0.0, 0.5, 1.0, 1.5)
 
@@ -78,4 +78,7 @@ def dump(rows: list[Skipping] | list[Surveyed]) -> str:
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
-    return json.loads(path.read_text(encoding="utf-8"))["rows"]
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    if stored["version"] != VERSION:
+        raise ValueError(f"{path} has format version {stored['version']}. Reinstall specdec-lab.")
+    return stored["rows"]

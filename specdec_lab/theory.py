@@ -51,6 +51,23 @@ def break_even(k: int, c: float, verify_cost: float = 1.0) -> float | None:
     return high
 
 
+def pass_seconds(
+    billions: float,
+    rows: float,
+    bytes_each: float,
+    gigabytes: float,
+    teraflops: float,
+    overhead: float = 0.0,
+) -> float:
+    """The roofline: reading the weights or the arithmetic, whichever is slower, and `overhead` ms.
+
+    The model has `billions` of weights, and the machine does `gigabytes` and `teraflops` a second.
+    """
+    reading = billions * bytes_each / real_number("gigabytes", gigabytes, zero=False)
+    computing = 2 * billions * rows / real_number("teraflops", teraflops, zero=False) / 1000
+    return overhead / 1000 + max(reading, computing)
+
+
 def tier_cost(count: int, alpha: float, k: int, c: float, pass_cost: VerifyCost = free) -> float:
     """What a tier spends on writing exactly `count` tokens, with a drafter of its own.
 

@@ -57,6 +57,15 @@ class Step:
     def count(self, *kinds: Kind) -> int:
         return sum(verdict.kind in kinds for verdict in self.verdicts)
 
+    @property
+    def proposed(self) -> int:
+        return self.count("accepted", "rejected", "discarded")
+
+    @property
+    def tested(self) -> int:
+        """The positions at which a guess was put to the test."""
+        return self.count("accepted", "corrected")
+
 
 @dataclass(frozen=True, repr=False)
 class Run:
@@ -82,7 +91,7 @@ class Run:
 
     @property
     def proposed(self) -> int:
-        return sum(step.count("accepted", "rejected", "discarded") for step in self.steps)
+        return sum(step.proposed for step in self.steps)
 
     @property
     def accepted(self) -> int:
@@ -90,8 +99,7 @@ class Run:
 
     @property
     def tested(self) -> int:
-        """The positions at which a guess was put to the test."""
-        return sum(step.count("accepted", "corrected") for step in self.steps)
+        return sum(step.tested for step in self.steps)
 
     @property
     def acceptance_rate(self) -> float | None:

@@ -1,4 +1,4 @@
-"""The acceptance rule: the only code that decides whether a guess is kept."""
+"""The acceptance rule: which guesses are kept. `verify_block.py` has the only other one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,9 +15,7 @@ from specdec_lab.trace import Kind, Verdict
 class Outcome:
     path: list[int] = field(default_factory=list)  # the accepted nodes
     verdicts: list[Verdict] = field(default_factory=list)  # the target's own token comes last
-    laws: list[Tensor] = field(
-        default_factory=list
-    )  # (V,) each emitted token's p; see `Sampler.draw`
+    laws: list[Tensor] = field(default_factory=list)  # (V,) each emitted token's p
 
 
 def verify(draft: Draft, logits: Tensor, history: Sequence[int], sampler: Sampler) -> Outcome:
@@ -32,8 +30,7 @@ def verify(draft: Draft, logits: Tensor, history: Sequence[int], sampler: Sample
         children, row = draft.children(parent), logits[parent + 1]
         # A certain guess is accepted with chance p, so it is the same to draw first and compare.
         # Then no random number depends on it, even if it was copied from a run with this seed.
-        certain = not sampler.greedy and all(draft.nodes[child].q is None for child in children)
-        draws_first = certain or sampler.greedy
+        draws_first = sampler.greedy or all(draft.nodes[child].q is None for child in children)
         drawn, p = (
             sampler.draw(row, history) if draws_first else (None, sampler.probs(row, history))
         )
@@ -41,7 +38,7 @@ def verify(draft: Draft, logits: Tensor, history: Sequence[int], sampler: Sample
         for child in children:
             node = draft.nodes[child]
             untested.remove(child)
-            accepted = node.token == drawn if certain else accepts(node, remaining, sampler)
+            accepted = node.token == drawn if draws_first else accepts(node, remaining, sampler)
             outcome.verdicts.append(verdict_on("accepted" if accepted else "rejected", node, p))
             if accepted:
                 outcome.path.append(child)
@@ -60,9 +57,7 @@ def verify(draft: Draft, logits: Tensor, history: Sequence[int], sampler: Sample
 
 
 def accepts(node: Node, p: Tensor, sampler: Sampler) -> bool:
-    """Greedy: is it the target's own choice? Sampling: yes with probability min(1, p/q)."""
-    if sampler.greedy:
-        return node.token == sampler.pick(p)
+    """A sampled guess is kept with probability min(1, p/q)."""
     return sampler.toss(float(p[node.token]) / _chance(node, node.token))
 
 

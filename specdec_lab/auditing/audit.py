@@ -100,7 +100,7 @@ def _cases(kind: str, target: Model | None, draft: Model | None) -> Iterable[Cas
     if target is None and draft is None:
         return cases.rule_cases() if kind == "rule" else cases.text_cases(unguessed)
     if kind == "rule" or target is None:
-        raise ValueError("target= and draft= go with a drafter or a decoder, and draft= with both.")
+        raise ValueError("target= is for a drafter or a decoder, not a rule, and draft= needs it.")
     draft = target if draft is None else draft
     require_model("target", target)
     require_model("draft", draft)

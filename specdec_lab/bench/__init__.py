@@ -1,1 +1,1 @@
-"""Measuring speed: what one pass costs, and whole answers against a peer."""
+"""Measuring speed: whole answers against plain decoding and peers, and servers under load."""

@@ -35,7 +35,7 @@ class Answer:
             run.tested,
             run.proposed,
             accepted_at=reaching([step.count("accepted") for step in run.steps]),
-            tested_at=reaching([step.count("accepted", "corrected") for step in run.steps]),
+            tested_at=reaching([step.tested for step in run.steps]),
             draft_seconds=run.draft_seconds,
             verify_seconds=sum(step.target_seconds for step in run.steps[1:]),
             peak_bytes=peak_bytes,

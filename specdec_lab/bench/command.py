@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from typing import Any
 
 from specdec_lab.bench import prompts as prompt_files
 from specdec_lab.bench.answer import Contender
-from specdec_lab.bench.contenders import USE_A_DRAFT, line_up, ours, weights_by_method
+from specdec_lab.bench.contenders import line_up, ours, weights_by_method
 from specdec_lab.bench.metrics import BASELINE
 from specdec_lab.bench.peer_llama_cpp import LlamaServer
 from specdec_lab.bench.peer_transformers import Weights, parse_setting, transformers_peers
@@ -19,8 +18,9 @@ from specdec_lab.bench.prompts import Prompts
 from specdec_lab.bench.report import report
 from specdec_lab.bench.results import Results, begin_or_resume, figure_path
 from specdec_lab.bench.run import interleave
+from specdec_lab.drafters import NEED_A_DRAFT
 from specdec_lab.drafters.draft_model import DEFAULT_K
-from specdec_lab.files import write_atomically
+from specdec_lab.files import can_write, write_atomically
 from specdec_lab.machine import describe_machine
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Model
@@ -29,6 +29,7 @@ from specdec_lab.profiles import Profile, choose_profile
 from specdec_lab.sampling import Sampler
 
 SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+USE_A_DRAFT = (*NEED_A_DRAFT, "auto")
 
 
 def bench(args: Namespace) -> None:
@@ -41,7 +42,7 @@ def bench(args: Namespace) -> None:
     if len({*settings["llama.cpp"]}) < len(servers):
         raise ValueError("Give each server its own label, as in --llama-cpp plain=URL draft=URL.")
     results, path = begin_or_resume(Results(settings, describe_machine(device)), args.out)
-    writable = os.access(next(filter(Path.exists, path.absolute().parents)), os.W_OK)
+    writable = can_write(path)
     if not writable and args.out:
         raise OSError(f"{path} cannot be written. Choose another --out.")
     if not writable:
@@ -165,8 +166,9 @@ def _encode(prompts: Prompts, target: Model, budget: int) -> list[tuple[str, lis
     for (task, ids), (_, text) in zip(encoded, prompts, strict=True):
         if len(ids) + budget > target.max_positions:
             raise ValueError(
-                f"The {task} prompt {text[:40]!r} has {len(ids)} tokens. With {budget} new ones, "
-                f"that exceeds the target's {target.max_positions}. Shorten it, or ask for fewer."
+                f"The {task} prompt {str(text)[:40]!r} has {len(ids)} tokens. With {budget} new "
+                f"ones, that exceeds the target's {target.max_positions}. Shorten it, or ask for "
+                "fewer."
             )
     return encoded
 

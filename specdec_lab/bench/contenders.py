@@ -15,8 +15,6 @@ from specdec_lab.drafters import make_drafter
 from specdec_lab.machine import peak_memory, reset_peak_memory
 from specdec_lab.models.base import Model
 
-USE_A_DRAFT = ("draft", "hierarchical", "adaptive", "tree", "auto")
-
 
 def line_up(
     methods: Sequence[str],

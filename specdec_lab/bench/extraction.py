@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from specdec_lab.bench.run import course_prompts
 from specdec_lab.bench.turns import compare
 from specdec_lab.draft import Drafter
+from specdec_lab.files import DATA
 from specdec_lab.models.base import Model
 from specdec_lab.trace import Run
 
-FIELDS = Path(__file__).parents[1] / "data" / "extraction_fields.json"
+FIELDS = DATA / "extraction_fields.json"
 Task = tuple[str, dict[str, Any]]  # a prompt and a schema
 
 

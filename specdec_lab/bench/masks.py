@@ -42,12 +42,14 @@ class MaskCosts:
         ways: dict[str, Way] = {
             "check every token": every_token,
             "the library's mask": library_mask,
+            "fast path": fast_path,
         }
-        ways["fast path"] = fast_path
         matchers = {name: grammar.matcher(target, 0, target.end_tokens) for name in ways}
         for at, row in enumerate(rows):
             picks = set()
-            for name, way in list(ways.items())[at % 8 > 0 :]:
+            for name, way in ways.items():
+                if way is every_token and at % 8:
+                    continue
                 began = perf_counter()
                 picks.add(way(matchers[name], list(answer[:at]), row))
                 self.seconds.setdefault(name, []).append(perf_counter() - began)

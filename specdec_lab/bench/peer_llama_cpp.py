@@ -10,6 +10,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from specdec_lab.bench.answer import Answer
+from specdec_lab.bench.server import parse_address
 
 GREETING_SECONDS, ANSWER_SECONDS = 10, 1800
 
@@ -17,12 +18,8 @@ GREETING_SECONDS, ANSWER_SECONDS = 10, 1800
 class LlamaServer:
     def __init__(self, address: str, sampling: Mapping[str, Any]) -> None:
         """`address` is a URL, or LABEL=URL to tell several servers apart."""
-        if not (parts := re.fullmatch(r"(?:([\w .+-]+)=)?(https?://\S+?)/*", address)):
-            raise ValueError(
-                f"{address!r} is not a server's address. Write http://127.0.0.1:8080, or with a "
-                "label, draft=http://127.0.0.1:8080."
-            )
-        self.name, self.url = f"llama.cpp, {parts[1] or 'server'}", parts[2]
+        label, self.url = parse_address(address)
+        self.name = f"llama.cpp, {label or 'server'}"
         top_p = sampling.get("top_p")
         self.sampling = {  # our samplers in our order, and none of the server's defaults
             "samplers": ["penalties", "temperature", "top_k", "top_p"],

@@ -68,7 +68,7 @@ def _prepare(threads: int) -> None:
 
 @cache
 def _module(weights: Weights, role: str) -> Any:
-    """`role` keeps a twin apart from its target."""
+    """`role` keeps a twin apart from its target, and each assistant with its own K."""
     return Checkpoint(weights.name).module(weights.device, weights.dtype)
 
 
@@ -91,23 +91,23 @@ class _Log:
         self.scored.append(logits.shape[1])
 
 
-def _options(setting: str, draft: Weights | None, sampling: Mapping[str, Any]) -> dict[str, Any]:
+def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
     """Everything is spelled out, or the model's `generation_config` would have its say."""
     options = {"do_sample": False, "repetition_penalty": sampling.get("repetition_penalty") or 1.0}
     if temperature := sampling.get("temperature"):
         top_p = sampling.get("top_p")
         options |= {"do_sample": True, "temperature": temperature}
         options |= {"top_k": sampling.get("top_k") or 0, "top_p": 1.0 if top_p is None else top_p}
-    mode, k = parse_setting(setting)
-    if mode == "lookup":
-        options["prompt_lookup_num_tokens"] = k or LOOKUP_TOKENS
-    elif mode == "assisted" and draft:
-        options["assistant_model"] = assistant = _module(draft, setting)
-        if k:  # these are read from the assistant, and not from the arguments of generate
-            assistant.generation_config.num_assistant_tokens = k
-            assistant.generation_config.num_assistant_tokens_schedule = "constant"
-            assistant.generation_config.assistant_confidence_threshold = 0.0
     return options
+
+
+def fixed_k(k: int) -> dict[str, Any]:
+    """These are read from the assistant's `generation_config`, not from `generate`'s arguments."""
+    return {
+        "num_assistant_tokens": k,
+        "num_assistant_tokens_schedule": "constant",
+        "assistant_confidence_threshold": 0.0,
+    }
 
 
 def _answer(
@@ -118,11 +118,21 @@ def _answer(
     ids: list[int],
     max_new_tokens: int,
 ) -> Answer:
-    model, log = _module(target, "target"), _Log()
-    prompt = torch.tensor([ids], device=model.device)
-    options = _options(setting, draft, sampling) | {"attention_mask": torch.ones_like(prompt)}
+    options, (mode, k) = sampling_options(sampling), parse_setting(setting)
+    if mode == "lookup":
+        options["prompt_lookup_num_tokens"] = k or LOOKUP_TOKENS
+    elif mode == "assisted" and draft:
+        options["assistant_model"] = assistant = _module(draft, setting)
+        assistant.generation_config.update(**fixed_k(k) if k else {})
+    model = _module(target, "target")
     torch.manual_seed(sampling.get("seed") or 0)
-    reset_peak_memory(target.device)
+    return timed_generate(model, ids, max_new_tokens, **options)
+
+
+def timed_generate(model: Any, ids: list[int], max_new_tokens: int, **options: Any) -> Answer:
+    prompt, log = torch.tensor([ids], device=model.device), _Log()
+    options["attention_mask"] = torch.ones_like(prompt)
+    reset_peak_memory(model.device)
     with model.get_output_embeddings().register_forward_hook(log):
         began = perf_counter()
         output = model.generate(prompt, max_new_tokens=max_new_tokens, streamer=log, **options)
@@ -142,5 +152,5 @@ def _answer(
         first_tokens=log.emitted[1],
         accepted_at=reaching(accepted),
         tested_at=reaching(tested),
-        peak_bytes=peak_memory(target.device),
+        peak_bytes=peak_memory(model.device),
     )

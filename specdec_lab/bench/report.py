@@ -7,6 +7,7 @@ from specdec_lab.bench.metrics import BASELINE, Figures, Ratio, by_task, figures
 
 PEERS = ("transformers", "llama.cpp")
 POSITIONS = 4  # shown here; the JSON has them all
+Cells = dict[str, dict[str, str]]  # a row's name -> a column's name -> text
 
 
 def report(rows: Sequence[Row], greedy: bool = True) -> str:
@@ -24,31 +25,31 @@ def report(rows: Sequence[Row], greedy: bool = True) -> str:
 def summary(rows: Sequence[Row], greedy: bool = True) -> str:
     def cells(own: Figures) -> dict[str, str]:
         return {
-            "tokens/s": _number(own.tokens_per_second),
+            "tokens/s": number(own.tokens_per_second),
             "speed-up": _ratio(own.speedup),
-            "tokens/s after prefill": _number(own.tokens_per_second_after_prefill),
+            "tokens/s after prefill": number(own.tokens_per_second_after_prefill),
             "speed-up after prefill": _ratio(own.speedup_after_prefill),
-            "tokens a pass": _number(own.tokens_per_pass),
-            "acceptance": _number(own.acceptance, ".0%"),
+            "tokens a pass": number(own.tokens_per_pass),
+            "acceptance": number(own.acceptance, ".0%"),
             "same as plain": f"{own.identical} of {own.prompts}" if greedy else "-",
         }
 
-    return _table("decoder", {name: cells(figures(rows, name)) for name in rows[0][1]})
+    return table("decoder", {name: cells(figures(rows, name)) for name in rows[0][1]})
 
 
 def workings(rows: Sequence[Row]) -> str:
     def cells(own: Figures) -> dict[str, str]:
         positions = [f"{rate:.0%}" for rate in own.acceptance_by_position[:POSITIONS]]
         return {
-            "first token, s": _number(own.seconds_to_first_token),
-            "drafting, s": _number(own.draft_seconds, ".1f"),
-            "verifying, s": _number(own.verify_seconds, ".1f"),
+            "first token, s": number(own.seconds_to_first_token),
+            "drafting, s": number(own.draft_seconds, ".1f"),
+            "verifying, s": number(own.verify_seconds, ".1f"),
             "acceptance by position": " ".join(positions) or "-",
-            "accepted of proposed": _number(own.accepted_of_proposed, ".0%"),
-            "peak GB": _number(own.peak_bytes and own.peak_bytes / 1e9),
+            "accepted of proposed": number(own.accepted_of_proposed, ".0%"),
+            "peak GB": number(own.peak_bytes and own.peak_bytes / 1e9),
         }
 
-    return _table("decoder", {name: cells(figures(rows, name)) for name in rows[0][1]})
+    return table("decoder", {name: cells(figures(rows, name)) for name in rows[0][1]})
 
 
 def task_grid(rows: Sequence[Row], after_prefill: bool = False) -> str:
@@ -58,7 +59,7 @@ def task_grid(rows: Sequence[Row], after_prefill: bool = False) -> str:
 
     others = [name for name in rows[0][1] if name != BASELINE]
     grid = {task: {name: cell(own, name) for name in others} for task, own in by_task(rows).items()}
-    return _table("after prefill" if after_prefill else "speed-up by task", grid)
+    return table("after prefill" if after_prefill else "speed-up by task", grid)
 
 
 def against_peers(rows: Sequence[Row]) -> list[str]:
@@ -73,7 +74,7 @@ def against_peers(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _number(value: float | None, style: str = ".2f") -> str:
+def number(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else format(value, style)
 
 
@@ -84,7 +85,7 @@ def _ratio(ratio: Ratio | None) -> str:
     return f"{ratio.value:.2f}x{interval}"
 
 
-def _table(corner: str, cells: dict[str, dict[str, str]]) -> str:
+def table(corner: str, cells: Cells) -> str:
     header = [corner, *next(iter(cells.values()))]
     lines = [[name.replace("|", r"\|"), *own.values()] for name, own in cells.items()]
     widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]

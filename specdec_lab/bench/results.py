@@ -1,15 +1,13 @@
 """A benchmark's results file. It is rewritten after each prompt, so that a run can resume."""
 
 import json
-import secrets
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from specdec_lab.bench.answer import Answer, Row
 from specdec_lab.bench.metrics import by_task, figures
-from specdec_lab.files import write_atomically
+from specdec_lab.files import fresh_name, write_atomically
 
 FORMAT, VERSION = "specdec-lab bench", 1
 FOLDER = Path("bench-results")
@@ -55,8 +53,12 @@ class Results:
                     (row["task"], {name: Answer(**own) for name, own in row["answers"].items()})
                     for row in content["rows"]
                 ]
-                facts = (dict(content[key]) for key in ("settings", "machine", "engines"))
-                return cls(next(facts), next(facts), next(facts), rows)
+                return cls(
+                    dict(content["settings"]),
+                    dict(content["machine"]),
+                    dict(content["engines"]),
+                    rows,
+                )
         except (AttributeError, KeyError, TypeError, ValueError):
             pass
         raise ValueError(
@@ -75,7 +77,7 @@ def begin_or_resume(wanted: Results, path: Path | None) -> tuple[Results, Path]:
                 continue
             if not (wanted.differences(found) or found.finished):
                 return found, earlier
-        return wanted, FOLDER / f"bench-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.json"
+        return wanted, FOLDER / fresh_name("bench", ".json")
     if path.suffix != ".json":
         raise ValueError(f"--out names a JSON file. Try {path}.json.")
     if not path.exists():

@@ -67,7 +67,8 @@ def compare(
             target, prompt, [None, *drafters.values()], max_new_tokens, **options
         )
         for own, run in zip(runs.values(), answers, strict=True):
-            compare_tokens(target, prompt, answers[0].tokens, run.tokens, "grammar" in options)
+            constrained = options.get("grammar") is not None
+            compare_tokens(target, prompt, answers[0].tokens, run.tokens, constrained)
             own.append(run)
     return runs
 

@@ -39,6 +39,7 @@ METHODS: Mapping[str, Callable[..., Drafter]] = MappingProxyType(
         "auto": AutoDrafter.build,
     }
 )
+NEED_A_DRAFT = ("draft", "hierarchical", "adaptive", "tree")
 
 
 def make_drafter(

@@ -14,12 +14,12 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.functional import dropout, gelu, pad, rms_norm
 
-from specdec_lab.files import write_atomically
+from specdec_lab.files import DATA, write_atomically
 from specdec_lab.models.base import Model
 from specdec_lab.models.llama import TunedLlama
 
 VERSION = "1"
-SHIPPED = Path(__file__).parents[1] / "data" / "adapter-360m.safetensors"
+SHIPPED = DATA / "adapter-360m.safetensors"
 HEADS, E, MLP_WIDTH = 4, 64, 1024
 COPY = 128  # the size of the copying head's keys
 
@@ -109,7 +109,7 @@ def load_adapter(path: str | os.PathLike[str], device: torch.device | str = "cpu
         with safe_open(os.fspath(path), "pt") as file:
             facts, names = file.metadata(), file.keys()
             weights = {name: file.get_tensor(name).float() for name in names}
-        if facts["version"] == VERSION:
+        if (facts["version"], method := facts.get("method", "self")) == (VERSION, "self"):
             with torch.device("meta"):  # no random weights, so torch's generator is left alone
                 adapter = Adapter(
                     len(weights["bias"]),
@@ -123,6 +123,8 @@ def load_adapter(path: str | os.PathLike[str], device: torch.device | str = "cpu
         raise ValueError(
             f"{path} is not a whole adapter file ({error}). `specdec-lab train self` makes one."
         ) from error
+    if method != "self":
+        raise ValueError(f'{path} is for the method "{method}". Give it to that one, as weights=.')
     raise ValueError(f"{path} has format version {facts['version']}. Upgrade specdec-lab.")
 
 

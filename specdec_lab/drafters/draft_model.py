@@ -9,7 +9,6 @@ from torch import Tensor
 from specdec_lab.checks import real_number, whole_number
 from specdec_lab.draft import Context, Draft, Drafter
 from specdec_lab.drafters.chain import draw_chain, readable
-from specdec_lab.drafters.chain import fit_vocabulary as fit_vocabulary
 from specdec_lab.models.base import Model, Request, Work, require_model
 from specdec_lab.models.cache import Cache
 

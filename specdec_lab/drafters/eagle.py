@@ -50,7 +50,9 @@ class EagleModel(Model):
         else:
             before = network.guessed(cache.thoughts[cache.parents[start:]])
         x, memory = network.slots(before, self._embed(request.tokens).to(self.device))
-        recent = torch.tensor([_recent(cache, slot) for slot in range(start, len(cache))])
+        recent = torch.tensor(
+            [cache.ancestry(slot, MATCH + 1, -1) for slot in range(start, len(cache))]
+        )
         cache.memory = torch.cat([cache.memory[:start], memory])
         cache.recent = torch.cat([cache.recent[:start], recent.to(self.device)])
 
@@ -111,11 +113,3 @@ class EagleDrafter(TreeDrafter):
         if len(cache.given) < len(context.tokens):
             return Draft()  # in a hierarchy, the target may not have read all of the text yet
         return (yield from super().propose(context))
-
-
-def _recent(cache: Cache, slot: int) -> list[int]:
-    tokens = []
-    for _ in range(MATCH + 1):
-        tokens.append(cache.tokens[slot] if slot >= 0 else -1)
-        slot = cache.parents[slot] if slot >= 0 else slot
-    return tokens

@@ -120,7 +120,7 @@ def build(
 
     Without it the smallest draft is the lowest tier, unless it is alone: then "ngram" goes under.
     """
-    from specdec_lab.drafters import make_drafter  # which imports this file
+    from specdec_lab.drafters import NEED_A_DRAFT, make_drafter  # which imports this file
 
     tiers = [*drafts, target]
     smallest = smallest_draft("hierarchical", tiers[min(1, len(drafts))], drafts)
@@ -131,7 +131,7 @@ def build(
             target.require_fit(draft)
     if lowest is None and len(drafts) == 1:
         lowest = "ngram"
-    if lowest in ("draft", "hierarchical", "adaptive", "tree"):
+    if lowest in NEED_A_DRAFT:
         raise ValueError(f'"{lowest}" needs a model of its own. Pass lowest=make_drafter(...).')
     k_lowest, ks = _lengths(k, len(drafts), named_lowest=isinstance(lowest, str))
     if isinstance(lowest, str):

@@ -11,12 +11,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from specdec_lab.files import write_atomically
+from specdec_lab.files import DATA, write_atomically
 from specdec_lab.models.base import Model
 from specdec_lab.models.signature import Signature
 
 VERSION = "1"
-DATA = Path(__file__).parents[1] / "data"
 SHORTLIST = 8192
 Source = str | os.PathLike[str]
 

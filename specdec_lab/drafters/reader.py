@@ -33,7 +33,7 @@ class Reader:
         self._slots: dict[Tokens, int] = {}
 
     def can_read(self, path: Tokens) -> bool:
-        return len(path) <= self.reach and (not path or path[:-1] in self.logits)
+        return not path or path[:-1] in self.logits
 
     def read(self, paths: Iterable[Tokens]) -> Work[None]:
         """One pass. A path's parent must have been read before, or come earlier in `paths`."""

@@ -8,6 +8,7 @@ from typing import Self
 from specdec_lab.checks import whole_number
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.models.base import Output
+from specdec_lab.prefixes import common_length
 
 DEPTH = 24  # of the tree: a match and its guesses together
 LEAST_CHANCE = 0.1  # a guess that is less likely than this is not worth its row
@@ -30,8 +31,7 @@ class SuffixTree:
     def write(self, name: object, text: Sequence[int]) -> None:
         """Add a text, or change it. Only the stretches that reach the change are counted again."""
         old = self.texts.pop(name, ())
-        pairs = enumerate(zip(old, text, strict=False))
-        same = next((at for at, (a, b) in pairs if a != b), min(len(old), len(text)))
+        same = common_length(old, text)
         try:
             for tokens, change in (text, 1), (old, -1):
                 for first in range(max(0, same - DEPTH + 1), len(tokens)):

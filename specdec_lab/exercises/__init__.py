@@ -15,6 +15,7 @@ from specdec_lab.exercises import (
     stochastic,
     trees,
     when_it_pays,
+    your_model,
 )
 from specdec_lab.exercises.exercise import Report
 
@@ -33,6 +34,7 @@ LESSONS = (
     batching,
     grammars,
     debugging,
+    your_model,
 )
 EXERCISES = {name: each for lesson in LESSONS for name, each in lesson.EXERCISES.items()}
 

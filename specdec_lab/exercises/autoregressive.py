@@ -20,7 +20,7 @@ class _CountingModel(ToyModel):
 def _watch_the_cache(function: Callable, cached: list[int], tokens: list[int]) -> list[Any]:
     model = _CountingModel([[0.1, 0.2, 0.7], [0.6, 0.3, 0.1], [0.2, 0.5, 0.3]])
     cache = model.new_cache()
-    cache.append(cached, range(-1, len(cached) - 1))
+    cache.append(cached)
     logits = function(model, cache, list(tokens))
     return [cache.tokens, model.tokens_read, logits.softmax(-1).tolist()]
 

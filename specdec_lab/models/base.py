@@ -96,8 +96,7 @@ class Model(ABC):
         starts = [len(cache) for cache in caches]
         try:
             for request, start in zip(requests, starts, strict=True):
-                chain = range(start - 1, start + len(request.tokens) - 1)
-                request.cache.append(request.tokens, request.parents or chain)
+                request.cache.append(request.tokens, request.parents)
                 self._check(request, start)
             with torch.inference_mode():
                 outputs = self._forward_together(requests, starts)

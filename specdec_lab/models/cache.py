@@ -21,7 +21,9 @@ class Cache:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def append(self, tokens: Sequence[int], parents: Sequence[int]) -> None:
+    def append(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> None:
+        """With no `parents`, the tokens are a chain that goes on from the last slot."""
+        parents = parents or range(len(self) - 1, len(self) + len(tokens) - 1)
         for token, parent in zip(tokens, parents, strict=True):
             if not -1 <= parent < len(self):
                 raise ValueError(f"A parent must be an earlier slot, or -1 for none, not {parent}.")
@@ -34,6 +36,14 @@ class Cache:
         if length < 0:
             raise ValueError(f"length is the number of tokens to keep, so it cannot be {length}.")
         del self.tokens[length:], self.parents[length:], self.positions[length:]
+
+    def ancestry(self, slot: int, count: int, fill: int) -> list[int]:
+        """`count` tokens, from the one in `slot` back. Before the text begins they are `fill`."""
+        tokens = []
+        for _ in range(count):
+            tokens.append(self.tokens[slot] if slot >= 0 else fill)
+            slot = self.parents[slot] if slot >= 0 else slot
+        return tokens
 
     def keep(self, slot: int) -> None:
         """Keep the path that ends at `slot`, and forget the other branches."""

@@ -125,7 +125,7 @@ class TransformersModel(Model):
                 cache, pieces = self.new_cache(), []
                 for start, tokens in (0, text[:2]), (2, text[:2]), (2, text[2:4]), (4, text[4:]):
                     cache.truncate(start)
-                    cache.append(tokens, range(start - 1, start + len(tokens) - 1))
+                    cache.append(tokens)
                     pieces.append(self._forward(Request(self, cache, tokens), start).logits)
         except (torch.OutOfMemoryError, NotImplementedError):  # the device's fault, not the model's
             raise

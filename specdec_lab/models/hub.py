@@ -65,5 +65,6 @@ def _explain(name: str, error: Exception) -> str:
     return (
         f"The model {name!r} is not fully downloaded, and the hub cannot be reached "
         f"({type(error).__name__}). Check the name and the network, and that HF_HUB_OFFLINE is "
-        "unset. To work offline, run `python course.py fetch` beforehand."
+        "unset. To work offline, first run `specdec-lab fetch`, or in a clone `python course.py "
+        "fetch`."
     )

@@ -5,7 +5,8 @@ transformers is imported inside the functions: it takes seconds, and `--help` sh
 
 import copy
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,13 +73,14 @@ class Checkpoint:
         from transformers import AutoModelForCausalLM
 
         self._index()
-        module, report = AutoModelForCausalLM.from_pretrained(
-            self.folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        with _no_loading_bar():
+            module, report = AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
         self._require_all(report["missing_keys"])  # transformers would fill them at random
         return module.to(device)
 
@@ -151,6 +153,20 @@ class InMemory:
         for weight in module.parameters():  # not buffers: RoPE's frequencies need float32
             weight.data = weight.data.to(dtype)
         return module.to(device)
+
+
+@contextmanager
+def _no_loading_bar() -> Iterator[None]:
+    """It would stay in a notebook for good."""
+    from transformers.utils import logging
+
+    earlier = logging.set_tqdm_hook(
+        lambda make, args, options: make(*args, **options | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)
 
 
 def _skeleton(config: Any) -> Any:

@@ -52,11 +52,8 @@ class ToyModel(Model):
     def _forward(self, request: Request, start: int) -> Output:
         cache, rows, last = request.cache, [], request.last or len(request.tokens)
         for slot in range(start if request.hidden_layers else len(cache) - last, len(cache)):
-            recent: list[int] = []
-            for _ in range(self.table.ndim - 1):  # read from the cache, so a stale one shows
-                recent.insert(0, cache.tokens[slot] if slot >= 0 else 0)
-                slot = cache.parents[slot] if slot >= 0 else slot
-            rows.append(self.table[tuple(recent)])
+            recent = cache.ancestry(slot, self.table.ndim - 1, 0)  # so that a stale cache shows
+            rows.append(self.table[tuple(reversed(recent))])
         logits = torch.stack(rows).log()
         hidden = {layer: logits.clamp(min=-30).float() for layer in request.hidden_layers}
         return Output(logits[-last:], hidden)
@@ -74,7 +71,12 @@ class LayeredToy(ToyModel):
 
     def _forward(self, request: Request, start: int) -> Output:
         kept = [layer for layer in range(self.layer_count) if (layer, "mlp") not in request.skip]
-        return Output(self.updates[kept].sum(0)[list(request.tokens[-(request.last or 0) :])])
+        tokens = list(request.tokens)
+        hidden = {
+            depth: self.updates[[at for at in kept if at < depth]].sum(0)[tokens].float()
+            for depth in request.hidden_layers
+        }
+        return Output(self.updates[kept].sum(0)[tokens[-(request.last or 0) :]], hidden)
 
 
 class ScriptedModel(Model):

@@ -1,6 +1,5 @@
 """`specdec-lab train`: from a target's name to a trained drafter."""
 
-import tempfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,24 +22,13 @@ class Defaults:
     epochs: int
 
 
-EXIT_LAYER, PROMPTS, EPOCHS = 2, 252, 4
+EXIT_LAYER = 2
 DEFAULTS = {
-    "self": Defaults(PROMPTS, EPOCHS),
+    "self": Defaults(252, 4),
     "draft": Defaults(120, 1),
     "medusa": Defaults(624, 2),
     "eagle": Defaults(624, 4),
 }
-
-
-def require_free(out: Path) -> None:
-    if out.exists():
-        raise ValueError(f"{out} exists already. Choose another --out, or delete it.")
-    try:
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise ValueError(
-            f"Cannot write in {out.parent} ({error.strerror}). Change --out."
-        ) from error
 
 
 def plan_with_states(target: Model) -> Plan:

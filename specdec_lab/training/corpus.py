@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from specdec_lab.files import write_atomically
+from specdec_lab.files import DATA, write_atomically
 from specdec_lab.models.base import Model, Request, Work
 from specdec_lab.progress import up_to
 from specdec_lab.sampling import Sampler
 
-SEEDS = Path(__file__).parents[1] / "data" / "training_prompts.json"
+SEEDS = DATA / "training_prompts.json"
 ANSWERS, NEW_TOKENS, TEMPERATURE = 8, 112, 0.8  # for each prompt
 TOP = 32  # how many of the target's likeliest tokens are kept for each position
 KEYS = ("tokens", "likeliest", "chances")
@@ -84,10 +84,6 @@ def training_prompt(number: int, earlier: Sequence[str] = ()) -> str:
         code=dice.choice(answers_to("Write a Python", "How do I")),
         **{name: dice.randint(2, top) for name, top in (("a", 200), ("b", 30), ("c", 12))},
     )
-
-
-def write_answers(target: Model, prompt: list[int], sampler: Sampler) -> list[Text]:
-    return write_batch(target, [prompt], [sampler], NO_STATES)[0]
 
 
 def write_batch(

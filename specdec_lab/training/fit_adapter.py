@@ -30,7 +30,7 @@ class AdapterTask(Task[Example]):
 
     def __init__(self, target: TunedLlama, exit_layer: int, examples: Sequence[Example]) -> None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             self.network = _untrained(target, exit_layer, examples)
         self.target, self.head = target, target.head_weight()
 

@@ -25,7 +25,7 @@ class HeadTask(Task[Text]):
 
     def __init__(self, target: Model, kind: type[Network], texts: Sequence[Text]) -> None:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             self.network = kind(target.signature).to(target.device)
         use = torch.zeros(target.vocab_size)
         for text in texts:

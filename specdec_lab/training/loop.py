@@ -76,7 +76,7 @@ def fit(
         warm_up = (step + 1) / min(WARM_UP, 1 + total // 10)
         optimiser.param_groups[0]["lr"] = task.learning_rate * min(warm_up, 1 - step / total)
         network.train()
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(range(torch.cuda.device_count())):  # it seeds every card
             torch.manual_seed(step)
             loss = task.loss(batch)
         if not loss.isfinite():

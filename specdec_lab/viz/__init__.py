@@ -12,6 +12,7 @@ from specdec_lab.viz.layers import layer_explorer, logit_lens, skipping_explorer
 from specdec_lab.viz.live import method_playground, playground, race
 from specdec_lab.viz.lookup import lookup_explorer, toy_lookup_explorer
 from specdec_lab.viz.mask import mask_explorer
+from specdec_lab.viz.methods import method_chart, methods_explorer
 from specdec_lab.viz.planning import adaptive_explorer, calculator
 from specdec_lab.viz.reports import explain_race, setup_report, speed_table
 from specdec_lab.viz.requests import batch_playground, monitor
@@ -50,7 +51,9 @@ __all__ = [
     "logit_lens",
     "lookup_explorer",
     "mask_explorer",
+    "method_chart",
     "method_playground",
+    "methods_explorer",
     "monitor",
     "overlap",
     "overlap_explorer",

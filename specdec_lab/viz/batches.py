@@ -13,7 +13,7 @@ from specdec_lab.viz.style import BLUE, GREEN, GREY, ORANGE, Picture, canvas, he
 from specdec_lab.viz.tokens import COLUMNS, draw_chip
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 256]
-FILLS = ["#CBE4F5", "#FDEFB8", "#CDEFE4", "#FADBC4", "#E8DAEF"]
+FILLS = ["#CBE4F5", "#FDEFB8", "#CDEFE4", "#FADBC4", "#E8DAEF", "#DDDDDD", "#F8D3E3"]
 C = 0.08
 
 
@@ -28,10 +28,10 @@ def packing(rows: Sequence[Sequence[str]]) -> Picture:
         for at in range(widest):
             word = words[at] if at < len(words) else None
             draw_chip(
-                axes, 1 + 8 * at, 1.1 + line, "accepted" if word else "discarded", word or "pad", 7
+                axes, 1 + 8 * at, 1.1 + line, "plain" if word else "discarded", word or "pad", 7
             )
         for at, word in enumerate(words):
-            draw_chip(axes, x + 8 * at, y, "accepted", word, 7)
+            draw_chip(axes, x + 8 * at, y, "plain", word, 7)
         axes.plot([x, x + 8 * len(words) - 1], [y + 1] * 2, color=BLUE, linewidth=3)
         axes.text(x, y + 1.7, f"cache {line}", color=BLUE, size=9)
         x += 8 * len(words)

@@ -18,8 +18,12 @@ def lines(
     ylabel: str,
     title: str = "",
     level: float | None = None,
+    doubling: bool = False,
 ) -> Picture:
-    """Named curves, each a mapping from x to y. `level` draws a line to compare them with."""
+    """Named curves, each a mapping from x to y. `level` draws a line to compare them with.
+
+    With `doubling`, equal steps along the x axis are equal ratios.
+    """
     figure, (axes,) = canvas()
     for (name, curve), (colour, stroke) in zip(curves.items(), cycle(STROKES)):
         axes.plot(
@@ -29,6 +33,10 @@ def lines(
         axes.axhline(level, color=GREY, linewidth=1, zorder=0)
     whole = all(isinstance(x, int) for curve in curves.values() for x in curve)
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=whole, steps=[1, 2, 2.5, 5, 10]))
+    if doubling:
+        xs = sorted({x for curve in curves.values() for x in curve})
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(xs, map(str, xs))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.set(xlabel=xlabel, ylabel=ylabel, ylim=(0, 1.1 * axes.get_ylim()[1]))
     axes.legend(frameon=False, fontsize=9)
@@ -89,7 +97,10 @@ def roofline(parameters: float, bytes_each: float, bandwidth: float, flops: floa
         "doing the arithmetic": {1: a_token, 32: 32 * a_token},
     }
     title = f"Arithmetic catches up with reading at n = {reading / a_token:.1f}"
-    return lines(curves, "n, tokens scored in one pass", "milliseconds", title)
+    figure = lines(curves, "n, tokens scored in one pass", "milliseconds", title)
+    figure.axes[0].lines[0].set(linewidth=7, alpha=0.4, marker="")  # it lies under the other two
+    figure.axes[0].legend(frameon=False, fontsize=9)
+    return figure
 
 
 def speedup_curves(alpha: float, c: float, extra: float) -> Picture:

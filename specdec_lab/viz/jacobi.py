@@ -6,7 +6,7 @@ import ipywidgets as w
 
 from specdec_lab.trace import Kind
 from specdec_lab.viz.explorer import Explorer, slider
-from specdec_lab.viz.style import Picture, drawable, sheet
+from specdec_lab.viz.style import Picture, clipped, sheet
 from specdec_lab.viz.tokens import COLUMNS, Spell, draw_chip
 
 
@@ -19,7 +19,7 @@ def jacobi(iterates: Sequence[Sequence[int]], spell: Spell, passes: int | None =
         for at, token in enumerate(row):
             kind: Kind = "corrected" if token == truth[at] else "plain"
             kind = "accepted" if row[: at + 1] == truth[: at + 1] else kind
-            label = drawable(spell(token)).strip()[: int(pitch) - 1] or "_"
+            label = clipped(spell(token), int(pitch) - 1)
             draw_chip(axes, 12 + at * pitch, line + 0.2, kind, label, pitch - 0.6)
     key: list[tuple[int, Kind, str]] = [(12, "accepted", "right so far"), (48, "plain", "wrong")]
     for x, kind, label in [*key, (27, "corrected", "right after a wrong")]:

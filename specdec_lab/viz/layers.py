@@ -12,7 +12,7 @@ from specdec_lab.studies import TEMPERATURES, load_skippings
 from specdec_lab.trace import Kind
 from specdec_lab.training.search import acceptance
 from specdec_lab.viz.explorer import Explorer, choice, labelled, slider
-from specdec_lab.viz.style import BLUE, GREEN, ORANGE, RED, Picture, drawable, sheet
+from specdec_lab.viz.style import BLUE, GREEN, ORANGE, RED, Picture, clipped, drawable, sheet
 from specdec_lab.viz.tokens import COLUMNS, draw_chip
 
 
@@ -25,7 +25,7 @@ def logit_lens(read: Sequence[str], picks: Mapping[int, Sequence[str]]) -> Pictu
         y = 0.2 + line + 0.3 * bool(line)
         axes.text(1, y + 0.55, caption.replace(" 1 layers", " 1 layer"), size=9)
         for column, word in enumerate(row):
-            label = drawable(word).strip()[: int(pitch) - 2] or "_"
+            label = clipped(word, int(pitch) - 1)
             right = word == truth[column]
             kind: Kind = "plain" if not line else "accepted" if right else "rejected"
             draw_chip(axes, 16 + column * pitch, y, kind, label, pitch - 0.8)

@@ -69,7 +69,7 @@ class Playground(Runner):
 def playground(
     target: Model, draft: Model, temperature: float = 0, new_tokens: int = 48
 ) -> Playground:
-    target.require_same_tokenizer(draft)
+    target.require_fit(draft)
     builders = {"draft": partial(ModelDrafter, draft)}
     return Playground(target, builders, DEFAULT_K, temperature, new_tokens)
 

@@ -1,6 +1,5 @@
 """Lesson 06: drafters that need no model, run against a toy or a recording."""
 
-from html import escape
 from typing import Any
 
 import ipywidgets as w
@@ -12,7 +11,7 @@ from specdec_lab.studies import Recital, load_survey
 from specdec_lab.trace import Run
 from specdec_lab.viz.explorer import Explorer, labelled, slider
 from specdec_lab.viz.style import Picture
-from specdec_lab.viz.tokens import legend_html, tally, text_box, token_figure, token_html
+from specdec_lab.viz.tokens import run_html, tally, token_figure
 
 Shown = tuple[Model, Run, str]  # and a line on where the text came from
 
@@ -62,8 +61,7 @@ def lookup_explorer() -> Explorer:
 def _token_explorer(run: Any, controls: dict[str, Any]) -> Explorer:
     def draw(**values: Any) -> str:
         target, result, source = run(**values)
-        body = text_box(f"<b>{tally(result)}</b>") + token_html(result.steps, target.spell)
-        return f"{body}{legend_html()}<small>{escape(source)}</small>"
+        return run_html(result, target.spell, source)
 
     def draw_still(**values: Any) -> Picture:
         target, result, source = run(**values)

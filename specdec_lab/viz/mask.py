@@ -1,20 +1,27 @@
 """Lesson 06: the attention mask of a lookahead pass."""
 
 from matplotlib.colors import ListedColormap
+from torch import Tensor
 
+from specdec_lab.draft import Draft
 from specdec_lab.drafters.lookahead import lay_out
 from specdec_lab.models.cache import Cache
 from specdec_lab.viz.explorer import Explorer, slider
 from specdec_lab.viz.style import BLUE, GREEN, GREY, Picture, canvas, heading
 
 
+def mask_of(draft: Draft) -> Tensor:
+    """(1 + nodes, 1 + nodes), the root first: 1 where a row may look at a column."""
+    cache = Cache(None)
+    cache.append([0, *draft.tokens], [-1, *(node.parent + 1 for node in draft.nodes)])
+    return cache.mask(0).int()
+
+
 def lookahead_mask(window: int, n: int, candidates: int) -> Picture:
     """Which token of a pass may attend to which, by the layout that the drafter really uses."""
     draft = lay_out([[0] * window] * (n - 1), [[each] * (n - 1) for each in range(candidates)])
-    cache = Cache(None)
-    cache.append([0, *draft.tokens], [-1, *(node.parent + 1 for node in draft.nodes)])
-    size, in_window = len(cache), window * (n - 1)
-    cells = cache.mask(0).int()
+    cells = mask_of(draft)
+    size, in_window = len(cells), window * (n - 1)
     cells[in_window:] *= 2
     cells[:, 0] = 3
 

@@ -28,8 +28,8 @@ def prediction(
     """Lesson 01's roofline, in lesson 02's formula. Sizes are in billions, `overhead` in ms."""
 
     def seconds(billions: float, tokens: int) -> float:
-        reading = billions * bytes_each / gigabytes
-        return overhead / 1000 + max(reading, 2 * billions * tokens * batch / teraflops / 1000)
+        machine = bytes_each, gigabytes, teraflops, overhead
+        return theory.pass_seconds(billions, tokens * batch, *machine)
 
     plain = seconds(target, 1)
     c = seconds(draft, 1) / plain
@@ -41,7 +41,8 @@ def prediction(
     return charts.lines({label: gains}, "K", "predicted speed-up", title, level=1)
 
 
-def calculator() -> Explorer:
+def calculator(**starts: float) -> Explorer:
+    """`starts` sets controls, by the names of `prediction`'s arguments, as in alpha=0.62."""
     controls = {
         "target": choice("target, billions", [1.7, 8, 32, 70, 405], 70),
         "draft": choice("draft, billions", [0.135, 0.5, 1, 3, 8], 1),
@@ -50,8 +51,14 @@ def calculator() -> Explorer:
         "teraflops": choice("TFLOP/s", [0.2, 2, 20, 65, 165, 312, 989, 4000], 989),
         "overhead": slider("overhead, ms", 1, 0, 20, 0.5),
         "batch": choice("requests", [1, 4, 16, 32, 64, 128, 256], 1),
-        "alpha": slider("alpha", 0.75, 0, 1, 0.05),
+        "alpha": slider("alpha", 0.75, 0, 1, 0.01),
     }
+    for name, value in starts.items():
+        if name not in controls:
+            raise TypeError(f"There is no control {name!r}. Choose from: {', '.join(controls)}.")
+        if hasattr(control := controls[name], "options"):
+            control.options = sorted({*control.options, value})
+        control.value = value
     return Explorer(prediction, controls)
 
 
@@ -70,7 +77,7 @@ def adaptive_explorer() -> Explorer:
         )
         starts = list(accumulate((len(step.tokens) for step in run.steps[:-1]), initial=1))
         kept = [step.count("accepted") for step in run.steps]
-        guessed = [step.count("accepted", "rejected", "discarded") for step in run.steps]
+        guessed = [step.proposed for step in run.steps]
 
         figure, (axes,) = canvas()
         axes.axvspan(EASY, EASY + HARD, color=LOOKS["discarded"].fill)

@@ -52,7 +52,7 @@ def explain_race(plain: Run, speculative: Run) -> None:
         print("The answer was too short for any guessing. Ask for a longer one.")
         return
     one_pass = median(step.seconds for step in plain.steps[1:])
-    guesses = [step.count("accepted", "rejected", "discarded") for step in rounds]
+    guesses = [step.proposed for step in rounds]
     c = median(s.draft_seconds / n for s, n in zip(rounds, guesses, strict=True)) / one_pass
     drafting = sum(step.draft_seconds for step in rounds) / len(rounds) / one_pass
     checking = sum(step.target_seconds for step in rounds) / len(rounds) / one_pass

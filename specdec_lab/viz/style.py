@@ -82,6 +82,12 @@ def literal(text: str) -> str:
     return drawable(text).replace("$", r"\$")
 
 
+def clipped(text: str, room: int) -> str:
+    """A token's label, in at most `room` characters."""
+    label = drawable(text).strip() or "_"
+    return label if len(label) <= room else f"{label[: room - 1]}…"
+
+
 def drawable(text: str) -> str:
     return "".join(
         char if char.isprintable() and (char < "\u0250" or char in "αλ→…↵×−‘’“”–—") else "?"

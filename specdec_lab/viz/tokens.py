@@ -21,6 +21,11 @@ def token_html(steps: Sequence[Step], spell: Spell) -> str:
     return text_box(bar.join(passes))
 
 
+def run_html(run: Run, spell: Spell, source: str) -> str:
+    body = text_box(f"<b>{tally(run)}</b>") + token_html(run.steps, spell)
+    return f"{body}{legend_html()}<small>{escape(source)}</small>"
+
+
 def tally(run: Run) -> str:
     rate = "" if run.acceptance_rate is None else f", acceptance {run.acceptance_rate:.0%}"
     passes = f"{run.target_passes} target passes ({run.tokens_per_pass:.2f} a pass)"

@@ -12,11 +12,11 @@ from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.drafters.tree import TreeDrafter
 from specdec_lab.generation import generate
 from specdec_lab.models.base import Model, Output, Work
-from specdec_lab.models.cache import Cache
 from specdec_lab.models.prompts import Prompt
 from specdec_lab.trace import Kind
 from specdec_lab.viz.explorer import Explorer, slider
-from specdec_lab.viz.style import GREEN, GREY, Picture, drawable, sheet
+from specdec_lab.viz.mask import mask_of
+from specdec_lab.viz.style import GREEN, GREY, Picture, clipped, drawable, sheet
 from specdec_lab.viz.tokens import COLUMNS, Spell, draw_chip
 
 Places = dict[int, tuple[float, float]]  # a node -> its x and y
@@ -71,7 +71,7 @@ def draft_tree(
     pitch = min(14, (COLUMNS - 4) / columns)
     figure, axes = sheet(COLUMNS, 1.4 * lines + 0.3, inches_a_line=0.34)
     places = {at: (2 + depth * pitch, 0.3 + 1.4 * line) for at, (depth, line) in grid.items()}
-    width = pitch - min(5, pitch / 4)
+    width = pitch - min(5, pitch / 4 if pitch > 9 else 1)
     _draw(axes, draft, places, width, [root, *map(spell, draft.tokens)], path)
     for index, note in enumerate(notes):
         x, y = places[index]
@@ -96,9 +96,7 @@ def tree_and_mask(
         key = "Thick green: accepted.  Struck: rejected.  Dashed: never tested."
         axes.text(1, 15.1, key, size=9, color="#555555")
 
-    cache = Cache(None)
-    cache.append([0, *draft.tokens], [-1, *(node.parent + 1 for node in draft.nodes)])
-    cells = cache.mask(0).int()
+    cells = mask_of(draft)
     if path is not None:
         cells[[0, *(node + 1 for node in path)]] *= 2
     mask = figure.add_axes((0.69, 0.28, 0.3, 0.3 * 8 / figure.get_figheight()))
@@ -163,9 +161,7 @@ def _draw(
     words: Sequence[str],
     path: Sequence[int] | None,
 ) -> None:
-    room = max(2, int(width))
-    labels = [drawable(word).strip() or "' '" for word in words]
-    labels = [label if len(label) <= room else f"{label[: room - 1]}…" for label in labels]
+    labels = [clipped(word, max(2, int(width + 0.2))) for word in words]
     draw_chip(axes, *places[ROOT], "corrected", labels[0], width)
     for index, node in enumerate(draft.nodes):
         (x, y), (left, top) = places[index], places[node.parent]
@@ -178,7 +174,7 @@ def _draw(
 def _kind(draft: Draft, index: int, path: Sequence[int] | None) -> Kind:
     node = draft.nodes[index]
     if path is None:
-        return "accepted" if node.candidate else "plain"
+        return "plain"
     if index in path:
         return "accepted"
     elder_won = any(at in path and at < index for at in draft.children(node.parent))

@@ -1,7 +1,6 @@
 """The lessons' sliders. They work from a table, a formula or a recording, never a real model."""
 
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
 import ipywidgets as w
@@ -14,7 +13,7 @@ from specdec_lab.trace import Run
 from specdec_lab.viz import charts, distributions
 from specdec_lab.viz.explorer import Explorer, choice, labelled, slider
 from specdec_lab.viz.style import Picture
-from specdec_lab.viz.tokens import legend_html, tally, text_box, token_figure, token_html
+from specdec_lab.viz.tokens import run_html, tally, token_figure
 
 
 def sampling_explorer(model: ToyModel) -> Explorer:
@@ -92,8 +91,7 @@ def replay_explorer(temperature: bool = False, step_through: bool = True) -> Exp
     def draw(**values: Any) -> str:
         recording, run = replay(**values)
         source = f"A recording of {recording.target}, with {recording.draft} as the draft."
-        summary = text_box(f"<b>{tally(run)}</b>") + token_html(run.steps, recording.spell)
-        return f"{summary}{legend_html()}<small>{escape(source)} Hover for p and q.</small>"
+        return run_html(run, recording.spell, f"{source} Hover for p and q.")
 
     def draw_still(**values: Any) -> Picture:
         recording, run = replay(**values)

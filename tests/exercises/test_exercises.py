@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+import specdec_lab as sl
 from specdec_lab.exercises import EXERCISES, check
+from specdec_lab.toys import toy_pair
 from tests.notebooks import NOTEBOOKS, cells
 
 TEXT = "\n\n".join(cell.source for path in NOTEBOOKS for cell in cells(path))
@@ -128,6 +130,12 @@ MISTAKES = [
     ("can_flip", "[-2:]", "[:: len(logits) - 1]", "runner-up"),
     ("lenient_law", "slack * px", "px", "slack"),
     ("lenient_law", "1 - sum(kept)", "1 - sum(map(min, p, q))", "fewer rejections"),
+    ("p95", "count - 1", "-1", "slowest"),
+    ("p95", "sorted(times)", "times", "sort"),
+    ("requests_that_fit", "sum(caches)", "caches[0]", "draft keeps a cache"),
+    ("requests_that_fit", "max(0, ", "(", "no request fits"),
+    ("alpha_from_share", "abs(share_at(a)", "abs(a", "never tested"),
+    ("alpha_from_share", "range(1, k + 1)", "range(k + 1)", "target's own"),
 ]
 
 
@@ -152,6 +160,13 @@ def test_a_known_mistake_earns_its_hint_and_a_failing_input(name, right, wrong, 
     assert report.status == "failed"
     assert hint in report.message
     assert "input:" in report.message
+
+
+def test_the_capstones_solution_is_lossless_and_guesses_well():
+    names = {"sl": sl}
+    exec(re.search(r"```python\n(class Mine.*?)```", TEXT, re.S)[1], names)
+    assert sl.audit(names["Mine"]()).lossless
+    assert sl.generate(toy_pair()[0], [0], drafter=names["Mine"]()).tokens_per_pass > 3
 
 
 def test_a_renamed_function():

@@ -34,7 +34,7 @@ def test_answers_written_as_one_tree_carry_the_targets_own_opinions(monkeypatch)
     source = tiny()
     target = sl.load(source, exact=False)
     target.end_tokens = tuple(range(4))
-    texts = corpus.write_answers(target, PROMPT, sl.Sampler(2, seed=0))
+    texts = corpus.write_batch(target, [PROMPT], [sl.Sampler(2, seed=0)], corpus.NO_STATES)[0]
     assert len({len(text.tokens) for text in texts}) > 1  # some ended early
     for text in texts:
         p = reference_logits(source, text.tokens.tolist())[len(PROMPT) - 1 :].softmax(-1)

@@ -8,6 +8,7 @@ import specdec_lab as sl
 from specdec_lab import viz
 from specdec_lab.exercises import gallery
 from specdec_lab.toys import layered_toy, spelling_toy, toy_pair
+from specdec_lab.verify import verify
 from tests.tiny import spy_on_passes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -31,6 +32,8 @@ EXPLORERS = {
     "adaptive": viz.adaptive_explorer,
     "tree": lambda: viz.tree_explorer(*toy_pair(), "the cat sat"),
     "heads": lambda: viz.heads_explorer(toy_pair()[0]),
+    "methods": viz.methods_explorer,
+    "calculator, lesson 13": lambda: viz.calculator(alpha=0.63, target=1.711, batch=3),
     "load": viz.load_explorer,
     "fast path": viz.fast_path_explorer,
     "gallery": lambda: viz.gallery_explorer(gallery.PATIENTS, gallery.Sound),
@@ -112,7 +115,10 @@ def test_a_playground_of_methods_keeps_each_drafter_between_runs():
 
 
 def test_the_playground_does_not_excuse_a_real_difference(monkeypatch):
-    monkeypatch.setattr("specdec_lab.verify.accepts", lambda *_: True)
+    def upside_down(draft, logits, *rest):
+        return verify(draft, -logits if draft.nodes else logits, *rest)
+
+    monkeypatch.setattr("specdec_lab.decode.verify", upside_down)
     panel = viz.playground(*toy_pair())
     panel.prompt.value = "the"
     finish(panel)

@@ -1,0 +1,90 @@
+"""Acceptance for every setting, from one answer to each prompt.
+
+Speculation does not change the text. So the target answers once, and we ask of each token whether
+a drafter would have had it right. Any K is then a walk over those verdicts.
+"""
+
+import random
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from specdec_lab.draft import Context
+from specdec_lab.drafters.chain import fit_vocabulary, readable
+from specdec_lab.models.base import Model
+from specdec_lab.models.cache import Cache
+from specdec_lab.sampling import Sampler
+from specdec_lab.trace import Run
+from specdec_lab.tuning.engines import LARGEST_K, Lookup
+from specdec_lab.tuning.stand_ins import EngineLookup
+
+BLOCK = 64  # rows of logits that are held at a time
+Guesses = list[tuple[int, int]]  # at each token after the first: how many are made, and are right
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts over the passes after the prompt's. They are the same on any hardware."""
+
+    tokens: int = 0
+    passes: int = 0
+    proposed: int = 0
+    tested: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / self.passes if self.passes else 1.0
+
+    @property
+    def alpha(self) -> float:
+        return self.accepted / self.tested if self.tested else 0.0
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    return Tally(*map(sum, zip(*map(astuple, tallies), strict=True)))
+
+
+def walk(guesses: Guesses, k: int) -> Tally:
+    steps, at = [], 0
+    while at < len(guesses):
+        offered, right = guesses[at]
+        sent = min(k, offered, len(guesses) - at - 1)
+        kept = min(sent, right)
+        steps.append(Tally(kept + 1, 1, sent, kept + (kept < sent), kept))
+        at += kept + 1
+    return total(steps)
+
+
+def draft_guesses(
+    draft: Model, target: Model, prompt: list[int], answer: Run, sampler: Sampler, sampled: bool
+) -> Guesses:
+    """A sampled token x came from a sampled draft with the chance min(1, q(x) / p(x))."""
+    emitted = [each for step in answer.steps[1:] for each in step.verdicts]
+    read = readable([*prompt, *answer.tokens[:-1]], draft)
+    cache, hits = draft.new_cache(len(read)), []
+    draft.score(read[: len(prompt)], cache, last=1)
+    coins = random.Random(sampler.random.random())
+    for first in range(0, len(emitted), BLOCK):
+        logits = fit_vocabulary(draft.score(read[len(cache) :][:BLOCK], cache), target.vocab_size)
+        for row, verdict in zip(logits, emitted[first:], strict=False):
+            if sampled and not sampler.greedy:
+                q = float(sampler.probs(row)[verdict.token])
+                hits.append(coins.random() * (verdict.p or 0) < q)
+            else:
+                hits.append(int(row.argmax()) == verdict.token)
+    return [(LARGEST_K, _leading(hits[at : at + LARGEST_K])) for at in range(len(hits))]
+
+
+def lookup_guesses(rule: Lookup, target: Model, prompt: list[int], answer: Run) -> Guesses:
+    text, guesses = (*prompt, *answer.tokens), []
+    unchanging = LARGEST_K, Sampler(), target, Cache(target)
+    drafter = EngineLookup(rule, LARGEST_K).start(Context(text, *unchanging))
+    for at in range(len(prompt) + 1, len(text)):
+        copied = drafter.propose(Context(text[:at], *unchanging)).tokens
+        right = _leading([a == b for a, b in zip(copied, text[at:], strict=False)])
+        guesses.append((len(copied), right))
+    return guesses
+
+
+def _leading(hits: list[bool]) -> int:
+    return [*hits, False].index(False)

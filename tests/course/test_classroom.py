@@ -1,0 +1,108 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook
+
+from specdec_lab import cli
+from specdec_lab.classroom import handout
+from specdec_lab.classroom.marking import mark
+from tests.notebooks import NOTEBOOKS, ROOT, cells
+
+
+def test_init_writes_every_lesson_and_never_over_an_edited_one(tmp_path, capsys):
+    folder = tmp_path / "new" / "course"
+    assert cli.main(["init", str(folder)]) == 0
+    assert all((folder / path.name).read_bytes() == path.read_bytes() for path in NOTEBOOKS)
+    edited, deleted, untouched = (folder / path.name for path in NOTEBOOKS[:3])
+    edited.write_text("my work")
+    deleted.unlink()
+    assert cli.main(["init", str(folder), "--student"]) == 0
+    assert edited.read_text() == "my work" and f"Kept your {edited.name}" in capsys.readouterr().out
+    assert deleted.exists() and "<summary>Solution" not in untouched.read_text(encoding="utf-8")
+    (folder / handout.LEDGER).write_text("damaged")
+    assert cli.main(["init", str(folder)]) == 0
+    assert edited.read_text() == "my work" and cli.main(["init", str(edited)]) == 1
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_students_copy_lacks_only_the_solutions(path):
+    copy = nbformat.reads(handout.without_solutions(path.read_bytes()).decode(), as_version=4)
+    nbformat.validate(copy)
+    before, after = ("\n".join(cell.source for cell in own) for own in (cells(path), copy.cells))
+    assert "<summary>Solution" in before and "<summary>Solution" not in after
+    assert after.count("<summary>Hint") == before.count("<summary>Hint") > 0
+    assert after.count("<details>") == after.count("</details>")
+    assert [x for x in copy.cells if x.cell_type == "code"] == [
+        x for x in cells(path) if x.cell_type == "code"
+    ]
+    for solution in re.findall(r"Solution</summary>.*?```python\n(.*?)```", before, re.S):
+        assert solution not in after
+
+
+def test_the_wheel_has_the_lessons_and_their_data(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    code = (
+        "from specdec_lab import cli, viz; cli.main(['init', 'c']); viz.method_chart(); print(cli)"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True
+    )
+    assert str(tmp_path.name) in printed.splitlines()[-1]  # and not the checkout's package
+    assert sorted(x.name for x in (tmp_path / "c").glob("*.ipynb")) == [x.name for x in NOTEBOOKS]
+
+
+def save(path, *sources):
+    nbformat.write(new_notebook(cells=list(map(new_code_cell, sources))), path)
+    return path
+
+
+def test_check_reports_each_exercise_whatever_goes_wrong_around_it(tmp_path, capsys):
+    path = save(
+        tmp_path / "homework.ipynb",
+        "1 / 0",
+        "def cut_block(*arguments):\n    raise NotImplementedError",
+        "def best_k(alpha, c):\n    return 0\ncheck(best_k)",
+        "def tokens_per_pass(accepted):\n    return 1 + sum(accepted) / len(accepted)",
+        "from specdec_lab.exercises import check\ncheck(tokens_per_pass)",
+    )
+    before = path.read_bytes()
+    assert cli.main(["check", str(tmp_path / "absent.ipynb"), str(path)]) == 1
+    printed = capsys.readouterr()
+    assert "not a file" in printed.err and path.read_bytes() == before
+    expected = [
+        "cell 1 failed: ZeroDivisionError",
+        "✓ tokens_per_pass",
+        "✗ best_k",
+        "cut_block: not attempted",
+        "verify_whole: not defined",
+        "1 of 4 exercises",
+    ]
+    assert [words for words in expected if words not in printed.out] == []
+
+
+def test_check_passes_a_right_answer_after_an_endless_cell(tmp_path):
+    answer = "def tokens_per_pass(accepted):\n    return 1 + sum(accepted) / len(accepted)"
+    marks = mark(save(tmp_path / "00_start_here.ipynb", "while True: pass", answer), timeout=2)
+    assert marks.passed == len(marks.reports) == 1 and "over 2 s" in marks.errors[0]
+
+
+def test_check_survives_a_dead_kernel(tmp_path):
+    marks = mark(save(tmp_path / "00_start_here.ipynb", "import os; os._exit(1)"), timeout=60)
+    assert marks.passed == 0 and "kernel died in code cell 1" in str(marks)
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"cells": 3}', json.dumps(new_notebook())])
+def test_check_refuses_what_is_not_a_lesson(content, tmp_path):
+    (tmp_path / "x.ipynb").write_text(content)
+    with pytest.raises(ValueError, match="not a whole notebook|none of the course's exercises"):
+        mark(tmp_path / "x.ipynb", 60)

@@ -3,6 +3,7 @@
 from typing import Any
 
 TEXT_KEYS = ("prompt", "question", "instruction", "input", "text", "prompts")  # the first wins
+ADDED = ("context", "input")  # data sets keep the passage apart from the question
 LONGEST_PROMPT = 1_000_000  # characters
 NO_TASK = "prompts"
 # Spec-Bench counts these eight categories as one task.
@@ -23,15 +24,16 @@ def parse_entry(entry: Any) -> tuple[str, str | Messages]:
     prompt: Any = next(filter(None, map(fields.get, ("messages", *TEXT_KEYS))), None)
     if isinstance(turns := fields.get("turns"), list) and turns:
         task, prompt = "mt_bench" if task in MT_BENCH else task, turns[0]
-    if prompt is fields.get("instruction") and prompt and fields.get("input"):
-        prompt = f"{_text(prompt)}\n\n{_text(fields['input'])}"
+    if isinstance(prompt, str):
+        parts = dict.fromkeys([prompt, *(str(fields.get(key) or "") for key in ADDED)])
+        prompt = "\n\n".join(filter(None, parts))
 
     task = str(task) if isinstance(task, int) else task
     if not (isinstance(task, str) and task.strip() and task.isprintable()):
         raise BadEntry(f"needs a task that is one line of text, but has {task!r:.60}.")
     messages = _messages(prompt) if is_conversation(prompt) else [_said("user", prompt)]
-    if fields.get("system"):
-        messages.insert(0, _said("system", fields["system"]))
+    if system := fields.get("system") or fields.get("system_prompt"):
+        messages.insert(0, _said("system", system))
     if sum(len(message["content"]) for message in messages) > LONGEST_PROMPT:
         raise BadEntry(f"has a prompt of over {LONGEST_PROMPT:,} characters. Shorten it.")
     return task.strip(), messages[0]["content"] if len(messages) == 1 else messages

@@ -25,6 +25,7 @@ TITLES = ("prompt", "prompts")  # a line that says only this is a heading
 NO_DELIMITER = "\x1f"  # in a single column, an unquoted comma is part of the text
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 A_LIST_UNDER_A_KEY = re.compile(r'"(prompts|data|questions)"\s*:\s*\[', re.IGNORECASE)
+AN_ENTRYS_KEYS = {"messages", "turns", "system", *TEXT_KEYS} - {"prompts"}
 
 Prompts = list[tuple[str, Any]]  # a task, and a text or chat messages
 Entries = Iterator[tuple[int, Any]]  # each with the number of its line
@@ -87,14 +88,21 @@ def _json_entries(text: str, one_a_line: bool) -> Entries:
     """Values one after another. One that is a list of prompts, or holds one, is unpacked."""
     line, counted = 1, 0
     for start, end, value in _values(text, 0, len(text), one_a_line):
-        inner = None
-        if isinstance(value, list) and not is_conversation(value):
-            inner = start + 1
-        elif isinstance(value, dict) and not {*value} & {"messages", "turns", "prompt"}:
-            inner = found.end() if (found := A_LIST_UNDER_A_KEY.search(text, start, end)) else None
+        inner = _list_within(value, text, start, end)
         for at, _, entry in _values(text, inner, end) if inner else [(start, end, value)]:
             line, counted = line + text.count("\n", counted, at), at
             yield line, entry
+
+
+def _list_within(value: Any, text: str, start: int, end: int) -> int | None:
+    """Where the entries begin, if `value` is not one itself but has a list of them."""
+    if isinstance(value, list):
+        return None if is_conversation(value) else start + 1
+    if isinstance(value, dict) and not {key.casefold() for key in value} & AN_ENTRYS_KEYS:
+        for found in A_LIST_UNDER_A_KEY.finditer(text, start, end):
+            if json.JSONDecoder().raw_decode(text, found.end() - 1)[0] == value.get(found[1]):
+                return found.end()
+    return None
 
 
 def _values(text: str, at: int, end: int, one_a_line: bool = False) -> Iterator[tuple]:
@@ -119,9 +127,9 @@ def _rows(text: str) -> Entries:
         raise BadLine(header_line, f'has two columns called "{twice[0]}". Rename one.')
     for line, cells in _cells(text, delimiter):
         names = [cell.casefold() for cell in cells]
-        if line <= header_line or not any(cells) or names == header or " ".join(names) in TITLES:
+        if line <= header_line or not cells or names == header or " ".join(names) in TITLES:
             continue
-        if any(cells[len(header) :]):
+        if len(cells) > len(header):
             problem = (
                 f"has more cells than the header. Quote a prompt that has {delimiter!r} in it."
             )
@@ -130,18 +138,19 @@ def _rows(text: str) -> Entries:
 
 
 def _find_header(text: str) -> tuple[str, int, list[str]]:
-    """Of the early rows that name a prompt column, under any delimiter, the one with most names."""
+    """The first row to name a prompt column, under the delimiter that gives it most names."""
     found = []
     for delimiter in NO_DELIMITER, ",", ";", "\t", "|":
         with suppress(BadLine):  # under the wrong delimiter, quotes make no sense
-            rows = (row for row in _cells(text, delimiter, strict=False) if any(row[1]))
+            rows = (row for row in _cells(text, delimiter, strict=False) if row[1])
             for line, cells in islice(rows, HEADER_WITHIN):
                 names = [cell.casefold() for cell in cells]
                 if {*names} & {*TEXT_KEYS}:
                     found.append((delimiter, line, names))
     if not found:
         raise BadLine(1, 'is not a header. Add one that has a column called "prompt".')
-    return max(found, key=lambda header: sum(map(bool, header[2])))
+    # "Prompts" alone is a title, if there is any other header.
+    return min(found, key=lambda row: (row[2] == ["prompts"], row[1], -len(row[2])))
 
 
 def _cells(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
@@ -150,6 +159,8 @@ def _cells(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int
     line = 1
     try:
         for cells in reader:
+            while cells and not cells[-1].strip():
+                cells.pop()
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:

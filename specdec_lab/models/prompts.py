@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
 from specdec_lab.checks import token_ids
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
@@ -40,5 +42,13 @@ def _encode_messages(messages: Sequence[Any], tokenizer: Any) -> list[int]:
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise ValueError(f'A message needs text under "role" and "content": {message!r}.')
-    text = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    try:
+        text = tokenizer.apply_chat_template(
+            list(messages), add_generation_prompt=True, tokenize=False
+        )
+    except TemplateError as error:
+        raise ValueError(
+            f"The chat template refuses the messages that end {messages[-1]['content'][-40:]!r}: "
+            f"{error}. Change their roles, or their order."
+        ) from error
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)

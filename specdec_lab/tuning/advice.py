@@ -34,6 +34,9 @@ class Study:
     def tally(self, setting: Setting) -> Tally:
         return total(tally for _, tally in self.tallies[setting])
 
+    def models(self, setting: Setting | None) -> list[Facts]:
+        return [self.target, *([self.drafts[setting.draft]] if setting and setting.draft else [])]
+
     def prices(self, card: Card | None) -> Prices:
         return (
             predicted_prices(self.target, self.drafts, self.plan, card) if card else self.measured
@@ -100,7 +103,10 @@ class Advice:
             setting = Setting(
                 setting.k, lookup=next(x for x in other.lookups if x.fewest <= setting.k)
             )
-        context = int(min(study.target.positions, 1 << max(2047, study.longest).bit_length()))
+        models = study.models(setting)
+        context = int(
+            min(*(x.positions for x in models), 1 << max(2047, study.longest).bit_length())
+        )
         export = Export(plan, study.target.name, setting, context, self.dtype)
         return f"# {problem}" if problem else export.text(name)
 

@@ -26,6 +26,7 @@ class Engine:
     samples_draft: bool  # False: the guess is the draft's likeliest token, at any temperature
     int8_draft: bool = False
     vocabulary_slack: float = 0  # by how many ids a draft's logits may differ from the target's
+    same_tokens: bool = False  # must the draft have every added token too?
     batches: bool = True  # can it speculate for several requests at once?
     splits_layers: bool = False  # across cards, so that their bandwidths add up
     overhead: float = 1.0  # ms a pass on a GPU: an assumption, for predictions
@@ -37,7 +38,12 @@ ENGINES = {
     ),
     # Its NGRAM is a trie that also remembers other requests, so this lookup is a stand-in.
     "sglang": Engine(
-        "SGLang", "1.0.1", (Lookup(1, 6, padded=True),), samples_draft=False, splits_layers=True
+        "SGLang",
+        "1.0.1",
+        (Lookup(1, 6, padded=True),),
+        samples_draft=False,
+        same_tokens=True,
+        splits_layers=True,
     ),
     "llama.cpp": Engine(
         "llama.cpp",

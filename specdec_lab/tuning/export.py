@@ -51,7 +51,8 @@ def _vllm(export: Export) -> str:
         config |= {"draft_sample_method": "probabilistic"} if plan.sampling["temperature"] else {}
     command = _command(
         ["vllm", "serve", export.target, "--host", "127.0.0.1", "--port", PORT],
-        ["--max-num-seqs", plan.concurrency, "--tensor-parallel-size", plan.cards],
+        ["--max-num-seqs", plan.concurrency, "--max-model-len", export.context],
+        ["--tensor-parallel-size", plan.cards],
         ["--speculative-config", json.dumps(config)] if config else [],
     )
     if plan.nodes == 1:
@@ -76,7 +77,8 @@ def _sglang(export: Export) -> str:
         ]
     command = _command(
         ["sglang", "serve", "--model-path", export.target, "--host", "127.0.0.1", "--port", PORT],
-        ["--max-running-requests", plan.concurrency, "--tp-size", plan.cards],
+        ["--max-running-requests", plan.concurrency, "--context-length", export.context],
+        ["--tp-size", plan.cards],
         *lines,
         ["--speculative-num-draft-tokens", setting.k + 1] if setting else [],  # the root is one
     )

@@ -21,11 +21,13 @@ class Facts:
     vocab_size: int
     positions: float
     heads: int
+    key_heads: int
     cache_bytes: int  # a token, in 16 bits
 
-    def memory(self, tokens: int) -> float:
-        """GB, for the weights and the cache of `tokens`, all in 16 bits."""
-        return (2 * self.parameters + tokens * self.cache_bytes) / 1e9
+    def memory(self, tokens: int, plan: Plan) -> float:
+        """GB on all the cards, for the weights and the cache of `tokens`, in 16 bits."""
+        copies = max(1, plan.cards / self.key_heads) if plan.engine.splits_layers else 1
+        return (2 * self.parameters + tokens * self.cache_bytes * copies) / 1e9
 
 
 def read_facts(source: str | os.PathLike[str]) -> Facts:
@@ -42,7 +44,7 @@ def read_facts(source: str | os.PathLike[str]) -> Facts:
     config, folder = checkpoint.config.get_text_config(), Path(source).expanduser()
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    keys = config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
     return Facts(
         str(folder.absolute() if folder.is_dir() else source),
         tokenizer,
@@ -50,7 +52,8 @@ def read_facts(source: str | os.PathLike[str]) -> Facts:
         config.vocab_size,
         getattr(config, "max_position_embeddings", None) or float("inf"),
         heads,
-        cache_bytes=2 * 2 * keys,  # a key and a value
+        key_heads,
+        cache_bytes=2 * 2 * config.num_hidden_layers * key_heads * size,  # a key and a value
     )
 
 
@@ -61,6 +64,10 @@ def why_not(target: Facts, draft: Facts, engine: Engine, plan: Plan, tokens: int
     )
     if any(ours[token] != theirs[token] for token in ours.keys() & theirs.keys()):
         return "Its tokenizer is not the target's. Choose a draft from the same family."
+    if engine.same_tokens and ours != theirs:
+        return (
+            f"Its tokenizer has other added tokens than the target's, which {engine.title} refuses."
+        )
     if abs(target.vocab_size - draft.vocab_size) > engine.vocabulary_slack:
         return (
             f"It has {draft.vocab_size:,} logits and the target {target.vocab_size:,}, which "
@@ -69,16 +76,20 @@ def why_not(target: Facts, draft: Facts, engine: Engine, plan: Plan, tokens: int
     if draft.positions < tokens:
         return f"Its context is {draft.positions:,} tokens, and your requests reach {tokens:,}."
     held = plan.concurrency * tokens
-    alone, both = target.memory(held), target.memory(held) + draft.memory(held)
+    alone = target.memory(held, plan)
+    both = alone + draft.memory(held, plan)
     if plan.card and alone <= (capacity := plan.cards * plan.card.memory) < both:
         return f"With it you need {both:.1f} GB, and have {capacity:g}. Lower the concurrency."
     return cannot_split(draft, engine, plan)
 
 
 def cannot_split(model: Facts, engine: Engine, plan: Plan) -> str | None:
-    if engine.splits_layers and model.heads % plan.cards:
+    uneven = model.heads % plan.cards or (
+        model.key_heads % plan.cards and plan.cards % model.key_heads
+    )
+    if engine.splits_layers and uneven:
         return (
-            f"Its {model.heads} attention heads cannot be shared among {plan.cards} GPUs. "
-            "Use a number of GPUs that divides them."
+            f"Its {model.heads} attention heads cannot be shared among {plan.cards} GPUs. Use a "
+            f"number that divides both them and its {model.key_heads} heads of keys."
         )
     return None

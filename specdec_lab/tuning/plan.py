@@ -15,12 +15,17 @@ class Card:
     gigabytes: float  # read in a second
     teraflops: float  # in 16 bits
     memory: float  # GB
+    dtype: str = "bfloat16"
 
 
 # Round figures, as usually quoted. Real programs fall short of both rates.
 CARDS = {
     card.name: card
-    for card in (Card("T4", 300, 65, 16), Card("A100", 2000, 312, 80), Card("H100", 3350, 989, 80))
+    for card in (
+        Card("T4", 300, 65, 16, "float16"),
+        Card("A100", 2000, 312, 80),
+        Card("H100", 3350, 989, 80),
+    )
 }
 
 
@@ -28,8 +33,10 @@ def parse_card(hardware: str) -> Card:
     with suppress(ValueError, TypeError):
         if str(hardware).upper() in CARDS:
             return CARDS[hardware.upper()]
-        rates = [real_number("", float(x), zero=False) for x in str(hardware).split(",")]
-        return Card("your card", *rates)
+        gigabytes, teraflops, memory = (
+            real_number("", float(x), zero=False) for x in str(hardware).split(",")
+        )
+        return Card("your card", gigabytes, teraflops, memory)
     raise ValueError(
         f"Unknown hardware {hardware!r}. Choose from {', '.join(CARDS)}, or give one card's GB/s, "
         "TFLOP/s and GB of memory, as in 1000,165,24."

@@ -14,7 +14,14 @@ from specdec_lab.tuning.plan import Card, Plan
 from specdec_lab.tuning.replay import Tally
 
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 9, 12, 16, 24, 32, 64, 128, 256, 512)
-Curve = Callable[[float], float]  # the rows of a pass -> its seconds
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One model's seconds."""
+
+    step: Callable[[float], float]  # for a pass of so many rows
+    read: Callable[[float], float]  # for so many tokens of prompts
 
 
 @dataclass(frozen=True)
@@ -45,15 +52,15 @@ class Prices:
         """Lesson 02's formula, with counted tokens a pass and lesson 10's shared rows."""
         sent = tally.proposed / max(1, tally.passes)
         others, guessing = (concurrency - 1) * (1 + sent), sent / setting.k
-        step = guessing * self.target(others + 1 + setting.k)
-        step += (1 - guessing) * self.target(others + 1)
-        prefill, reading = self.target(concurrency * shape.prompt), 0.0
+        step = guessing * self.target.step(others + 1 + setting.k)
+        step += (1 - guessing) * self.target.step(others + 1)
+        prefill, reading = self.target.read(concurrency * shape.prompt), 0.0
         if setting.draft:
             draft = self.drafts[setting.draft]
-            step += sent * draft(concurrency)
-            reading = draft(concurrency * shape.prompt)
+            step += sent * draft.step(concurrency)
+            reading = draft.read(concurrency * shape.prompt)
         each = step / tally.tokens_per_pass + reading / (shape.answer - 1)
-        return shape.gain((prefill, self.target(concurrency)), (prefill, each))
+        return shape.gain((prefill, self.target.step(concurrency)), (prefill, each))
 
 
 def predicted_prices(target: Facts, drafts: dict[str, Facts], plan: Plan, card: Card) -> Prices:
@@ -63,7 +70,8 @@ def predicted_prices(target: Facts, drafts: dict[str, Facts], plan: Plan, card: 
     def curve(model: Facts, bytes_each: float) -> Curve:
         rates = {"gigabytes": ways * card.gigabytes, "teraflops": ways * card.teraflops}
         seconds = partial(theory.pass_seconds, model.parameters / 1e9, bytes_each=bytes_each)
-        return partial(seconds, **rates, overhead=engine.overhead)
+        roofline = partial(seconds, **rates, overhead=engine.overhead)
+        return Curve(roofline, roofline)
 
     small = {name: curve(each, 1 if engine.int8_draft else 2) for name, each in drafts.items()}
     return Prices(curve(target, 2), small)
@@ -79,18 +87,22 @@ def measure_prices(
 
 
 def _time_curve(model: Model, rows: int, prompt: int, seconds: float) -> Curve:
-    """As many widths up to `rows` as there is time for, and one that stands for prefill."""
-    deadline, wide = perf_counter() + seconds, min(32, model.max_positions - 1)
-    rough = measure_costs(model, None, [wide - 1], repeats=1, context=1)
-    left = deadline - perf_counter()
-    widths = [n for n in WIDTHS if n == wide or n < 2 * rows and n < model.max_positions - 1]
-    context = max(CONTEXT, min(prompt, int(left / 4 / rough.pass_seconds(wide) * wide)))
-    left -= rough.pass_seconds(context)
-    while len(widths) > 2 and 3 * sum(map(rough.pass_seconds, widths)) > left:
+    """A rough timing says how long a prompt, and how many widths, there is time for."""
+    deadline, wide = perf_counter() + seconds, min(16, model.max_positions - 1)
+    rough = measure_costs(model, None, [wide - 1], repeats=1, context=1).pass_seconds
+    affordable = int((deadline - perf_counter()) / 6 / rough(wide) * wide)
+    context = min(max(CONTEXT, min(prompt, affordable)), model.max_positions)
+    began = perf_counter()
+    model.score([0] * context, last=1)
+    reading = perf_counter() - began
+
+    left = deadline - perf_counter() - reading  # the passes are timed after such a prompt too
+    widths = [n for n in WIDTHS if n < min(2 * rows, model.max_positions)]
+    while len(widths) > 2 and 3 * sum(map(rough, widths)) > left:
         widths.pop(-1 if widths[-1] > wide else len(widths) // 2)
-    rounds = int(left / sum(map(rough.pass_seconds, widths)))
-    if rounds < 2:
-        return rough.pass_seconds
-    return measure_costs(
-        model, None, [n - 1 for n in widths], min(7, rounds - 1), context
-    ).pass_seconds
+    step, rounds = rough, int(left / sum(map(rough, widths)))
+    if rounds >= 2:
+        step = measure_costs(
+            model, None, [n - 1 for n in widths], min(7, rounds - 1), context
+        ).pass_seconds
+    return Curve(step, lambda tokens: max(step(1), reading * tokens / context))

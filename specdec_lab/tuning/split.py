@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from heapq import nlargest
 
 from specdec_lab.bench.prompts import Prompts
 from specdec_lab.models.prompts import encode_prompt
@@ -17,9 +18,7 @@ def split(
     """The halves, which share no prompt, and how many were too long for the target."""
     distinct = list({repr(prompt): (task, prompt) for task, prompt in prompts}.values())
     drawn = random.Random(seed).sample(distinct, min(MOST, len(distinct)))
-    encoded = [
-        (task, encode_prompt(x, target.tokenizer, target.vocab_size, True)) for task, x in drawn
-    ]
+    encoded = _encode(drawn, target)
     usable = [each for each in encoded if len(each[1]) + new_tokens <= target.positions]
     if len(usable) < len(drawn) and len(usable) < 2:
         raise ValueError(
@@ -30,6 +29,17 @@ def split(
         raise ValueError("tune needs two different prompts at least, and is better with twenty.")
     usable.sort(key=lambda each: each[0])  # so that each task is dealt to both halves
     return _mixed(usable[::2]), _mixed(usable[1::2]), len(drawn) - len(usable)
+
+
+def longest_of(prompts: Prompts, target: Facts) -> Encoded:
+    """Memory must be planned for these, whether or not they were drawn."""
+    return _encode(nlargest(4, prompts, key=lambda each: len(str(each[1]))), target)
+
+
+def _encode(prompts: Prompts, target: Facts) -> Encoded:
+    return [
+        (task, encode_prompt(x, target.tokenizer, target.vocab_size, True)) for task, x in prompts
+    ]
 
 
 def _mixed(prompts: Encoded) -> Encoded:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from math import inf
 from statistics import mean
 from time import perf_counter
 from typing import Any
@@ -23,9 +24,6 @@ Source = str | os.PathLike[str]
 COSTS_UNTIL, ANSWERS_UNTIL, RACE_UNTIL = 0.2, 0.47, 0.97  # shares of the budget
 SEATS, MOST_ANSWERS = 6, 48  # for the answers that are replayed
 FEW_TOKENS = 200
-NOTHING_TO_GUESS = (
-    "The answers end at their first token, so there is nothing to guess. Check the prompts."
-)
 
 
 class Stages:
@@ -62,7 +60,12 @@ class Stages:
     def time_passes(self, prompts: Encoded) -> Prices:
         length, seconds = round(mean(len(ids) for _, ids in prompts)), self._left(COSTS_UNTIL)
         prices = measure_prices(self.target, self.drafts, self.plan.concurrency, length, seconds)
-        least = perf_counter() - self.began + 3 * prices.target(length) + 24 * prices.target(1)
+        least = (
+            perf_counter()
+            - self.began
+            + 3 * prices.target.read(length)
+            + 24 * prices.target.step(1)
+        )
         if least > self.budget:
             raise ValueError(
                 f"A budget of {self.budget:g} s is too short for even one prompt a half on this "
@@ -75,8 +78,10 @@ class Stages:
         length = mean(len(ids) for _, ids in prompts)
         # The drafts read every text afterwards, and prompts must not use up the time for answers.
         seconds = self._left(ANSWERS_UNTIL)
-        seconds /= 1 + sum(each(32) for each in prices.drafts.values()) / prices.target(32)
-        seats = max(1, min(SEATS, self._seats(), int(seconds / 3 / prices.target(length))))
+        seconds /= 1 + sum(x.read(length) for x in prices.drafts.values()) / prices.target.read(
+            length
+        )
+        seats = max(1, min(SEATS, self._seats(), int(seconds / 3 / prices.target.read(length))))
         texts = [ids for _, ids in prompts]
         answers = trials.write_answers(self.target, texts, plan, seats, perf_counter() + seconds)
 
@@ -98,10 +103,12 @@ class Stages:
                     (task, replay.walk(guesses[each.draft or each.lookup], each.k))
                 )
         if not tallies[settings[0]]:
-            raise ValueError(NOTHING_TO_GUESS)
-        lengths = [len(x.tokens) if x.finish_reason else plan.max_new_tokens for x in answers]
-        shape = Shape(length, mean(lengths))
-        if not any(answer.finish_reason for answer in answers):
+            raise ValueError("The answers end at their first token. There is nothing to guess.")
+        # The tokens written for each answer that ended: one just begun does not count as short.
+        ended = sum(answer.finish_reason is not None for answer in answers)
+        written = sum(len(answer.tokens) for answer in answers) / ended if ended else inf
+        shape = Shape(length, min(written, plan.max_new_tokens))
+        if not ended:
             self.notes.append("Time ran out before any answer ended, so only openings were seen.")
         return Study(plan, self.facts, self.draft_facts, shape, self.longest, tallies, prices)
 
@@ -109,21 +116,22 @@ class Stages:
         plan, cost, shape = self.plan, study.measured.target, study.shape
         (setting, _), texts = study.best(plan.card), [ids for _, ids in prompts]
         load, deadline = plan.concurrency, self.began + RACE_UNTIL * self.budget
-        least = 2 * cost(load * shape.prompt) + 16 * cost(load * (setting.k + 1))
+        least = 2.5 * cost.read(load * shape.prompt) + 16 * cost.step(load * (setting.k + 1))
         affordable = least < self._left(RACE_UNTIL) and 2 * load <= self._seats()
-        seats = load if affordable and not plan.card else 1
+        shares_passes = self.target.backend == "fast"
+        seats = load if affordable and shares_passes and not plan.card else 1
         if plan.engine_name == "transformers":
             models = [self.target, *([self.drafts[setting.draft]] if setting.draft else [])]
             plain, fast = trials.race_in_transformers(models, texts, plan, setting, cost, deadline)
         else:
             drafter = stand_in(setting, plan.engine, self.drafts)
             plain, fast = trials.race(self.target, texts, plan, drafter, seats, deadline)
-        if not (plain.tally.tokens and fast.tally.tokens):
-            raise ValueError(NOTHING_TO_GUESS)
-        if timed := seats == load and not plan.card:
+        if timed := bool(seats == load and plain.decoded and fast.decoded and not plan.card):
+            slow, (first, each) = plain.pace(shape.answer), fast.pace(shape.answer)
             # Our two lanes read a prompt alike, but one may have got further in the queue.
-            first = (fast if plan.engine_name == "transformers" else plain).pace[0]
-            gain = shape.gain(plain.pace, (first, fast.pace[1]))
+            gain = shape.gain(
+                slow, (first if plan.engine_name == "transformers" else slow[0], each)
+            )
         else:
             gain = study.prices(plan.card).gain(setting, fast.tally, shape, load)
         self._note_doubts(timed, min(fast.tally.tokens, study.tally(setting).tokens))
@@ -140,10 +148,10 @@ class Stages:
 
     def _note_memory(self, capacity: float) -> None:
         plan, held = self.plan, self.plan.concurrency * self.longest
-        needed = self.facts.memory(held)
+        needed = self.facts.memory(held, plan)
         note = f"Memory, in 16 bits: {needed:.1f} GB for the target and {held:,} cached tokens"
         note += "".join(
-            f", {x.memory(held):.1f} GB more for {x.name}" for x in self.draft_facts.values()
+            f", {x.memory(held, plan):.1f} GB more for {x.name}" for x in self.draft_facts.values()
         )
         if plan.card or plan.cards == 1:
             note += f". {'The hardware has' if plan.card else 'Free here:'} {capacity:.1f} GB"
@@ -158,12 +166,14 @@ class Stages:
         if not (plan.card or own_engine):
             self.notes.append(
                 f"The timings are of specdec-lab's own decoder on this machine's "
-                f"{self.target.device}, and not of {plan.engine.title}. If you will serve on other "
-                "hardware, give --hardware. Either way, time the real server."
+                f"{self.target.device}, and not of {plan.engine.title}. Acceptance carries "
+                "over, but the gain may be quite different, so time the real server. If that is "
+                "on other hardware, give --hardware."
             )
         if not (timed or plan.card):
             self.notes.append(
-                f"There was not the time or memory to race {plan.concurrency} requests at once."
+                f"No race was timed at a concurrency of {plan.concurrency}. That takes time, "
+                "memory and, for more than one request, a model that specdec-lab's tuned decoder runs."
             )
         if tokens < FEW_TOKENS:
             self.notes.append("So few tokens make this rough. Give more prompts, or more time.")

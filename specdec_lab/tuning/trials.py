@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from statistics import mean
 from time import perf_counter
 
 import torch
@@ -27,7 +28,7 @@ def write_answers(
 ) -> list[Run]:
     """Plain answers to the first prompts. Those under way at the deadline are left unfinished."""
     lane = Lane(_stream(target, prompts, plan, None, seats))
-    while lane.take_a_pass() and (perf_counter() < deadline or not lane.tally.tokens):
+    while lane.take_a_pass() and not lane.out_of_time(deadline):
         pass
     return [lane.runs[index] for index in range(len(lane.runs))]
 
@@ -43,6 +44,8 @@ class Lane:
     finished: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    readings: list[float] = field(default_factory=list)  # of that, a draft's for each prompt
+    early: int = 0  # tokens that came in a prompt's pass, beyond the first
 
     def take_a_pass(self) -> bool:
         began = perf_counter()
@@ -59,12 +62,14 @@ class Lane:
             self.prefill_seconds += seconds
             self.begun += len(shared)
         for index, step in shared:
+            if len(self.runs[index].steps) == 1 and len(step.passes) > 1:
+                self.readings.append(step.passes[0].seconds / step.passes[0].batch)
             self.runs[index].steps.append(step)
             self.finished += step.finish_reason is not None
         return True
 
     def add(self, answer: Answer) -> None:
-        """Its first pass may have checked guesses too. Their time goes with the prompt's."""
+        self.early += answer.first_tokens - 1
         counts = answer.proposed, answer.tested or 0, answer.accepted
         passes = answer.target_passes - (answer.first_tokens == 1)
         self.tally = total([self.tally, Tally(len(answer.tokens) - 1, passes, *counts)])
@@ -73,9 +78,17 @@ class Lane:
         self.decode_seconds += answer.seconds - answer.prefill_seconds
 
     @property
-    def pace(self) -> tuple[float, float]:
-        """The seconds spent on each prompt, and on each token after the first."""
-        return self.prefill_seconds / self.begun, self.decode_seconds / self.tally.tokens
+    def decoded(self) -> int:
+        return self.tally.tokens - self.early
+
+    def out_of_time(self, deadline: float) -> bool:
+        return perf_counter() > deadline and (self.decoded > 0 or self.finished > 2)
+
+    def pace(self, answer: float) -> tuple[float, float]:
+        """Seconds for a prompt, and for each later token of an answer of this length."""
+        each = max(1e-9, self.decode_seconds - sum(self.readings)) / self.decoded
+        first = (self.prefill_seconds - self.early * each) / self.begun
+        return first, each + mean(self.readings or [0]) / (answer - 1)
 
 
 def race(
@@ -91,7 +104,7 @@ def race(
     plain, fast = (Lane(_stream(target, queue, plan, each, seats)) for each in (None, drafter))
     while full := [lane for lane in (plain, fast) if lane.finished <= len(queue) - seats]:
         behind = min(full, key=lambda lane: lane.tally.tokens)
-        if (perf_counter() > deadline and behind.tally.tokens) or not behind.take_a_pass():
+        if behind.out_of_time(deadline) or not behind.take_a_pass():
             break
     return plain, fast
 
@@ -113,9 +126,9 @@ def race_in_transformers(
     lanes = Lane(), Lane()
     timed_generate(target, prompts[0][:4], 2, **options[1])  # a warm-up
     for number, ids in enumerate(prompts):
-        each = (deadline - perf_counter()) / 2 - cost(len(ids))  # seconds to decode in
-        count = min(plan.max_new_tokens, max(2 * setting.k + 2, int(each / cost(1) / 1.5)))
-        if lanes[1].tally.tokens and each < count * cost(1):
+        each = (deadline - perf_counter()) / 2 - cost.read(len(ids))  # seconds to decode in
+        count = min(plan.max_new_tokens, max(2 * setting.k + 2, int(each / cost.step(1) / 1.5)))
+        if (lanes[1].decoded or number > 2) and each < count * cost.step(1):
             break
         for turn in number % 2, 1 - number % 2:
             with torch.random.fork_rng():

@@ -13,7 +13,7 @@ from specdec_lab.progress import up_to
 from specdec_lab.tuning.advice import Advice
 from specdec_lab.tuning.fitness import cannot_split, read_facts
 from specdec_lab.tuning.plan import Plan, parse_card
-from specdec_lab.tuning.split import split
+from specdec_lab.tuning.split import longest_of, split
 from specdec_lab.tuning.stages import Source, Stages
 
 BUDGET = 300
@@ -55,7 +55,8 @@ def tune(
     if problem := cannot_split(big, plan.engine, plan):
         raise ValueError(f"{target}: {problem}")
     chosen_on, held_out, too_long = split(listed, big, max_new_tokens, seed)
-    longest = max(len(ids) for _, ids in chosen_on + held_out) + max_new_tokens
+    longest = max(len(ids) for _, ids in chosen_on + held_out + longest_of(listed, big))
+    longest = int(min(longest + max_new_tokens, big.positions))
 
     stages = Stages(plan, big, longest, budget)
     if too_long:
@@ -70,7 +71,7 @@ def tune(
         progress.update()
         check = stages.confirm(study, held_out) if plan.engine.batches or concurrency == 1 else None
     model, seconds = stages.target, perf_counter() - stages.began
-    loaded_as = "bfloat16" if card and not dtype else str(model.dtype).removeprefix("torch.")
+    loaded_as = card.dtype if card and not dtype else str(model.dtype).removeprefix("torch.")
     return Advice(study, check, stages.notes, describe_machine(model.device), loaded_as, seconds)
 
 

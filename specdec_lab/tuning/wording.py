@@ -71,8 +71,8 @@ def predictions(advice: Advice) -> Cells:
     for card in dict.fromkeys(filter(None, [plan.card, *CARDS.values()])):
         best, gain = study.best(card)
         pays = gain.overall >= WORTH_IT and advice.check is not None
-        models = [study.target, *([study.drafts[best.draft]] if pays and best.draft else [])]
-        needed = sum(model.memory(plan.concurrency * study.longest) for model in models)
+        models = study.models(best if pays else None)
+        needed = sum(model.memory(plan.concurrency * study.longest, plan) for model in models)
         cells[card.name if plan.cards == 1 else f"{plan.cards} × {card.name}"] = {
             "best setting": str(best) if pays else "off",
             "speed-up": f"{gain.overall:.2f}x" if pays else "-",

@@ -67,6 +67,9 @@ def test_every_format_however_it_is_saved(name, tmp_path):
         ("p.txt", "Prompts\n[urgent] one, two\nthree; four\n"),
         ("p.json", '["[urgent] one, two", "three; four"]'),
         ("p.csv", 'My title\nprompt\n"[urgent] one, two"\nthree; four'),
+        ("p.csv", ',prompt,type\n0,"[urgent] one, two",text\n1,three; four,code'),
+        ("p.json", '{"meta": {"data": ["no"]}, "prompts": ["[urgent] one, two", "three; four"]}'),
+        ("p.jsonl", '{"Question": "[urgent] one, two", "data": ["no"]}\n"three; four"'),
         ("p.csv", "Prompt\n[urgent] one, two\nthree; four"),
     ],
 )
@@ -80,8 +83,10 @@ def test_prompts_without_tasks(name, content, tmp_path):
 def test_a_chat_keeps_its_system_message_and_an_instruction_its_input(tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, user("Hi")]
     entries = [{"messages": chat}, chat, {"system": "Be brief.", "prompt": "Hi"}]
-    entries.append({"instruction": "Add", "input": "1 2"})
-    assert [x for _, x in read(tmp_path, "p.jsonl", lines(entries))] == [chat] * 3 + ["Add\n\n1 2"]
+    entries += [{"instruction": "Add", "input": "1 2"}, {"question": "Add", "context": "1 2"}]
+    assert [x for _, x in read(tmp_path, "p.jsonl", lines(entries))] == [chat] * 3 + [
+        "Add\n\n1 2"
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -98,6 +103,8 @@ def test_a_chat_keeps_its_system_message_and_an_instruction_its_input(tmp_path):
         ("p.csv", "prompt,Prompt\n1,2", "line 1 has two columns"),
         ("p.csv", 'task,prompt\na,"b\nc"\nd,e, f', "line 4 has more cells"),
         ("p.csv", 'task,prompt\na,b\nc,"d\ne,f', "line 3 is not CSV"),
+        ("p.csv", "prompt,\nWhy, oh why?", "line 2 has more cells"),
+        ("p.csv", "Prompts;;\nTask;Words\nchat;Why?", "line 2 has more cells"),
         ("p.csv", "task,prompt\na,\n", "line 2 has no prompt"),
         ("p.csv", "prompt\nok\nAño".encode("cp1252"), "line 3 is not UTF-8"),
         ("p.xlsx", b"PK\x03\x04", "Save it as CSV"),

@@ -13,16 +13,17 @@ def folders(tmp_path_factory):
     """The small model is passed off as cheap by the clock below, which goes by name."""
     root, size = (
         tmp_path_factory.mktemp("models"),
-        {"vocab_size": 256, "max_position_embeddings": 256},
+        {"vocab_size": 256, "max_position_embeddings": 1024},
     )
     target = tiny(**size)
     models = {
         "target": target,
         "good": noisy_copy(target, 0.01),
         "useless": tiny(seed=5, **size),
-        "padded": tiny(vocab_size=264, max_position_embeddings=256),
+        "padded": tiny(vocab_size=264, max_position_embeddings=1024),
         "short": tiny(vocab_size=256, max_position_embeddings=16),
         "foreign": target,
+        "twin": target,
     }
     paths = {name: root / (ODD_NAME if name == "good" else name) for name in models}
     for name, model in models.items():

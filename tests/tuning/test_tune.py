@@ -64,6 +64,27 @@ def test_the_budget_holds(folders, clock, concurrency, timed):
         tune(folders, budget=5)
 
 
+def test_a_race_that_is_cut_short_counts_the_drafts_reading_once(folders, clock):
+    clock.draft, prompts = 0.2, [f"{n}" * 400 for n in range(4)]
+    options = {"prompts": prompts, "max_new_tokens": 500, "engine": "vllm"}
+    short, long = (tune(folders, "twin", budget=seconds, **options) for seconds in (220, 600))
+    assert short.check.tally.tokens < 80 < 150 < long.check.tally.tokens
+    assert short.confirmed == pytest.approx(long.confirmed, rel=0.03)
+
+
+def test_a_prompt_is_priced_by_timing_one(folders, clock):
+    clock.free = 300  # as on a GPU, where a narrow pass says little about a wide one
+    prices = tune(folders, prompts=["a" * 600, "b" * 600], max_new_tokens=4).study.measured
+    assert prices.target.read(600) == pytest.approx(2)
+
+
+def test_a_template_that_refuses_a_role_is_explained(folders):
+    target = sl.load(folders.target)
+    target.tokenizer.chat_template = "{{ raise_exception('No system role') }}"
+    with pytest.raises(ValueError, match="refuses.*No system role"):
+        target.encode([{"role": "system", "content": "Be brief."}])
+
+
 def test_other_hardware_is_chosen_for_and_marked_as_a_prediction(folders, clock):
     # A twin never pays here. On a card that is bound by memory, in int8, it costs half.
     slow_card = tune(folders, "target", engine="llama.cpp", hardware="0.0001,1,8")
@@ -106,7 +127,7 @@ def test_transformers_is_raced_itself_and_cannot_batch(folders, monkeypatch):
         ({"engine": "llama.cpp", "nodes": 2}, "several nodes"),
         ({"prompts": ["same", "same"]}, "two different prompts"),
         ({"prompts": ["a", 3]}, r"prompts\[1\] has no prompt"),
-        ({"max_new_tokens": 300}, "exceed the target's context"),
+        ({"max_new_tokens": 2000}, "exceed the target's context"),
     ],
     ids=str,
 )

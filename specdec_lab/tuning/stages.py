@@ -173,7 +173,7 @@ class Stages:
         if not (timed or plan.card):
             self.notes.append(
                 f"No race was timed at a concurrency of {plan.concurrency}. That takes time, "
-                "memory and, for more than one request, a model that specdec-lab's tuned decoder runs."
+                "memory and, for more than one request, a model that the tuned decoder runs."
             )
         if tokens < FEW_TOKENS:
             self.notes.append("So few tokens make this rough. Give more prompts, or more time.")

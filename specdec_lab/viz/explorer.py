@@ -73,6 +73,6 @@ def choice(label: str, options: Sequence[float], value: float) -> Any:
 def labelled(label: str) -> dict[str, Any]:
     return {
         "description": label,
-        "style": {"description_width": "105px"},
+        "style": {"description_width": "120px"},
         "layout": {"width": "350px"},
     }

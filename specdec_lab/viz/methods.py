@@ -7,7 +7,7 @@ import ipywidgets as w
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
 from specdec_lab.bench.answer import Row
-from specdec_lab.bench.metrics import BASELINE, by_task, figures
+from specdec_lab.bench.metrics import BASELINE, Figures, by_task, figures
 from specdec_lab.bench.results import Results
 from specdec_lab.files import DATA
 from specdec_lab.viz.explorer import Explorer, labelled
@@ -16,7 +16,7 @@ from specdec_lab.viz.style import INK, Picture, clipped, literal
 RECORDED = {"1.7B": DATA / "methods-1.7b.json", "360M": DATA / "methods-360m.json"}
 MEASURES = ("speed-up after prefill", "speed-up with prefill", "tokens a pass")
 SHADES = LinearSegmentedColormap.from_list("", ["#E89A5B", "white", "#56A6DB"])
-Grid = dict[str, dict[str, float]]  # a method -> a task -> its figure
+Table = dict[str, dict[str, Figures]]  # a method -> a task -> its figures
 
 
 def method_chart(
@@ -25,9 +25,9 @@ def method_chart(
     """`own` maps a target's name to rows that were timed on it, which go at the foot."""
     if measure not in MEASURES:
         raise ValueError(f"Unknown measure {measure!r}. Choose from: {', '.join(MEASURES)}.")
-    grids = [_recorded(target, measure) for target in RECORDED]
-    grids += [_grid(target, rows, measure) for target, rows in (own or {}).items()]
-    lines = [line for grid in grids for line in grid.items()]
+    tables = list(map(_recorded, RECORDED))
+    tables += [_table(target, rows) for target, rows in (own or {}).items()]
+    lines = [(name, _values(x, measure)) for table in tables for name, x in table.items()]
     tasks = list(dict.fromkeys(task for _, values in lines for task in values))
     height = 1.15 + 0.27 * len(lines)
     figure = Picture(figsize=(8, height), dpi=90)
@@ -51,8 +51,8 @@ def method_chart(
                 size=9,
                 weight=weight,
             )
-    for count in range(1, len(grids)):
-        axes.axhline(sum(map(len, grids[:count])), color=INK, linewidth=1)
+    for count in range(1, len(tables)):
+        axes.axhline(sum(map(len, tables[:count])), color=INK, linewidth=1)
     figure.text(
         0.01, 1 - 0.25 / height, f"{measure.capitalize()}, against each target's plain decoding"
     )
@@ -67,21 +67,26 @@ def methods_explorer() -> Explorer:
 
 
 @cache
-def _recorded(target: str, measure: str) -> Grid:
-    return _grid(target, Results.load(RECORDED[target]).rows, measure)
+def _recorded(target: str) -> Table:
+    return _table(target, Results.load(RECORDED[target]).rows)
 
 
-def _grid(target: str, rows: Sequence[Row], measure: str) -> Grid:
-    def values(name: str) -> dict[str, float]:
-        found = {}
-        for task, some in {"all": list(rows), **by_task(rows)}.items():
-            own = figures(some, name)
-            ratio = own.speedup if measure == MEASURES[1] else own.speedup_after_prefill
-            found[task] = own.tokens_per_pass if measure == MEASURES[2] else ratio and ratio.value
-        return {task: value for task, value in found.items() if value}
-
-    names = sorted(name for name in rows[0][1] if name != BASELINE)
+def _table(target: str, rows: Sequence[Row]) -> Table:
+    """The fastest method first."""
+    tasks = {"all": list(rows), **by_task(rows)}
+    names = sorted(rows[0][1], key=lambda name: -(figures(rows, name).tokens_per_second or 0))
     return {
-        f"{clipped(name, 14)} ({clipped(target, 9)})": values(name)
-        for name in sorted(names, key=lambda n: -(figures(rows, n).tokens_per_second or 0))
+        f"{clipped(name, 14)} ({clipped(target, 9)})": {
+            task: figures(own, name) for task, own in tasks.items()
+        }
+        for name in names
+        if name != BASELINE
     }
+
+
+def _values(tasks: dict[str, Figures], measure: str) -> dict[str, float]:
+    def value(own: Figures) -> float | None:
+        ratio = own.speedup if measure == MEASURES[1] else own.speedup_after_prefill
+        return own.tokens_per_pass if measure == MEASURES[2] else ratio.value if ratio else None
+
+    return {task: found for task, own in tasks.items() if (found := value(own))}

@@ -45,6 +45,10 @@ def clock(monkeypatch):
         return forward(model, requests)
 
     monkeypatch.setattr(sl.Model, "forward_batch", ticking)
-    for module in "costs", *(f"tuning.{name}" for name in ("prices", "trials", "stages", "tune")):
+    for module in (
+        "costs",
+        "batching",
+        *(f"tuning.{name}" for name in ("prices", "trials", "stages", "tune")),
+    ):
         monkeypatch.setattr(f"specdec_lab.{module}.perf_counter", lambda: state.now)
     return state

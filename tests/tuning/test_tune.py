@@ -67,9 +67,9 @@ def test_the_budget_holds(folders, clock, concurrency, timed):
 def test_a_race_that_is_cut_short_counts_the_drafts_reading_once(folders, clock):
     clock.draft, prompts = 0.2, [f"{n}" * 400 for n in range(4)]
     options = {"prompts": prompts, "max_new_tokens": 500, "engine": "vllm"}
-    short, long = (tune(folders, "twin", budget=seconds, **options) for seconds in (220, 600))
-    assert short.check.tally.tokens < 80 < 150 < long.check.tally.tokens
-    assert short.confirmed == pytest.approx(long.confirmed, rel=0.03)
+    advice = tune(folders, "twin", budget=220, **options)
+    assert advice.check.timed and advice.check.tally.tokens < 80
+    assert advice.confirmed == pytest.approx(advice.expected, rel=0.03)
 
 
 def test_a_prompt_is_priced_by_timing_one(folders, clock):

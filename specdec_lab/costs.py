@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from statistics import median
 from time import perf_counter
 
@@ -43,13 +43,25 @@ class Costs:
         return Costs(self.c * passes[1], passes)
 
 
-def measure_costs(
-    target: Model, draft: Model | None, ks: Sequence[int], repeats: int = 5, context: int = CONTEXT
-) -> Costs:
-    """Medians over passes taken in turn, so that a busy moment hurts them all alike."""
+def measure_costs(target: Model, draft: Model | None, ks: Sequence[int], repeats: int = 5) -> Costs:
+    """The draft's step, and the target's pass over each number of guesses in `ks`."""
     widths = sorted({1, *(k + 1 for k in ks)})
-    passes = [(target, width) for width in widths] + ([(draft, 1)] if draft else [])
-    caches = {model: model.new_cache(context + max(widths)) for model, _ in passes}
+    checking, *drafting = time_passes(
+        [(target, widths), *([(draft, [1])] if draft else [])], repeats
+    )
+    return Costs(drafting[0][1] if drafting else 0.0, checking)
+
+
+def time_passes(
+    wanted: Sequence[tuple[Model, Sequence[int]]], repeats: int, context: int = CONTEXT
+) -> list[dict[int, float]]:
+    """Each model's seconds at each of its rising widths.
+
+    They are medians over passes taken in turn, so that a busy moment hurts them all alike.
+    """
+    passes = [(model, width) for model, widths in wanted for width in widths]
+    widest = max(width for _, width in passes)
+    caches = {model: model.new_cache(context + widest) for model, _ in wanted}
     context = min(context, *(model.max_positions - width for model, width in passes))
     for model, cache in caches.items():
         model.score([0] * max(1, context), cache, last=1)
@@ -60,10 +72,12 @@ def measure_costs(
             model.score([0] * width, caches[model])
             times.append(perf_counter() - began)
             caches[model].truncate(context)
-    seconds = [median(times[1:]) for times in samples]  # the first round warms up
-    draft_seconds = seconds.pop() if draft else 0.0
-    rising = accumulate(seconds, max)  # only noise can make a wider pass look cheaper
-    return Costs(draft_seconds, dict(zip(widths, rising, strict=True)))
+    medians = (median(times[1:]) for times in samples)  # the first round warms up
+    # Only noise can make a wider pass look cheaper.
+    return [
+        dict(zip(widths, accumulate(islice(medians, len(widths)), max), strict=True))
+        for _, widths in wanted
+    ]
 
 
 def follow_to_the_bend(costs: Costs, target: Model) -> Costs:

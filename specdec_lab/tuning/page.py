@@ -18,7 +18,9 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto
 table { border-collapse: collapse }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #8886;
          overflow-wrap: normal }
-pre { background: #8882; padding: .8rem; overflow-x: auto; font-size: 13px }
+pre { background: #8882; padding: .8rem; white-space: pre-wrap; font-size: 13px }
+h1 { font-size: 1.3rem }
+h2 { font-size: 1.15rem; margin-top: 2rem }
 img { max-width: 100% }
 summary { cursor: pointer }
 """

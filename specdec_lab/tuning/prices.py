@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 
 from specdec_lab import theory
-from specdec_lab.costs import CONTEXT, measure_costs
+from specdec_lab.costs import CONTEXT, Costs, time_passes
 from specdec_lab.models.base import Model
 from specdec_lab.tuning.engines import LARGEST_K, Setting
 from specdec_lab.tuning.fitness import Facts
@@ -80,29 +80,45 @@ def predicted_prices(target: Facts, drafts: dict[str, Facts], plan: Plan, card: 
 def measure_prices(
     target: Model, drafts: dict[str, Model], concurrency: int, prompt: int, seconds: float
 ) -> Prices:
-    """Timed in about `seconds`, or the least that will do. The target has most of them."""
-    share = seconds / (4 + len(drafts))
-    big = _time_curve(target, concurrency * (LARGEST_K + 1), prompt, 4 * share)
-    return Prices(big, {n: _time_curve(x, concurrency, prompt, share) for n, x in drafts.items()})
+    """Timed in about `seconds`, with the models taking turns: it is their ratios that decide.
 
+    A rough timing comes first, to say how long a prompt and how many widths there is time for.
+    """
+    deadline, models = perf_counter() + seconds, [target, *drafts.values()]
+    positions = min(model.max_positions for model in models)
+    wide = min(16, positions - 1)
+    steps = _curves(time_passes([(model, [1, wide]) for model in models], 1, context=1))
+    affordable = (deadline - perf_counter()) / 8 / sum(step(wide) for step in steps) * wide
+    context = min(max(CONTEXT, min(prompt, int(affordable))), positions)
+    twice = [[_time_reading(model, context) for model in models] for _ in range(2)]
+    readings = list(map(min, *twice))
 
-def _time_curve(model: Model, rows: int, prompt: int, seconds: float) -> Curve:
-    """A rough timing says how long a prompt, and how many widths, there is time for."""
-    deadline, wide = perf_counter() + seconds, min(16, model.max_positions - 1)
-    rough = measure_costs(model, None, [wide - 1], repeats=1, context=1).pass_seconds
-    affordable = int((deadline - perf_counter()) / 6 / rough(wide) * wide)
-    context = min(max(CONTEXT, min(prompt, affordable)), model.max_positions)
-    began = perf_counter()
-    model.score([0] * context, last=1)
-    reading = perf_counter() - began
+    left = deadline - perf_counter() - sum(readings)  # the passes follow such a prompt too
+    widths = [n for n in WIDTHS if n < min(2 * concurrency * (LARGEST_K + 1), positions)]
 
-    left = deadline - perf_counter() - reading  # the passes are timed after such a prompt too
-    widths = [n for n in WIDTHS if n < min(2 * rows, model.max_positions)]
-    while len(widths) > 2 and 3 * sum(map(rough, widths)) > left:
+    def wanted() -> list[list[int]]:
+        return [widths, *[[n for n in widths if n < 2 * concurrency]] * len(drafts)]
+
+    def rounds() -> float:
+        return left / sum(step(n) for step, own in zip(steps, wanted(), strict=True) for n in own)
+
+    while len(widths) > 2 and rounds() < 4:
         widths.pop(-1 if widths[-1] > wide else len(widths) // 2)
-    step, rounds = rough, int(left / sum(map(rough, widths)))
-    if rounds >= 2:
-        step = measure_costs(
-            model, None, [n - 1 for n in widths], min(7, rounds - 1), context
-        ).pass_seconds
-    return Curve(step, lambda tokens: max(step(1), reading * tokens / context))
+    if (repeats := min(9, int(rounds()) - 1)) > 0:
+        steps = _curves(time_passes(list(zip(models, wanted(), strict=True)), repeats, context))
+    big, *small = (_curve(x, took / context) for x, took in zip(steps, readings, strict=True))
+    return Prices(big, dict(zip(drafts, small, strict=True)))
+
+
+def _curves(timings: list[dict[int, float]]) -> list[Callable[[float], float]]:
+    return [Costs(0.0, seconds).pass_seconds for seconds in timings]
+
+
+def _curve(step: Callable[[float], float], a_token: float) -> Curve:
+    return Curve(step, lambda tokens: max(step(1), a_token * tokens))
+
+
+def _time_reading(model: Model, tokens: int) -> float:
+    began = perf_counter()
+    model.score([0] * tokens, last=1)
+    return perf_counter() - began

@@ -4,7 +4,6 @@ Speculation does not change the text. So the target answers once, and we ask of 
 a drafter would have had it right. Any K is then a walk over those verdicts.
 """
 
-import random
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
@@ -63,13 +62,12 @@ def draft_guesses(
     read = readable([*prompt, *answer.tokens[:-1]], draft)
     cache, hits = draft.new_cache(len(read)), []
     draft.score(read[: len(prompt)], cache, last=1)
-    coins = random.Random(sampler.random.random())
     for first in range(0, len(emitted), BLOCK):
         logits = fit_vocabulary(draft.score(read[len(cache) :][:BLOCK], cache), target.vocab_size)
         for row, verdict in zip(logits, emitted[first:], strict=False):
             if sampled and not sampler.greedy:
                 q = float(sampler.probs(row)[verdict.token])
-                hits.append(coins.random() * (verdict.p or 0) < q)
+                hits.append(sampler.random.random() * (verdict.p or 0) < q)
             else:
                 hits.append(int(row.argmax()) == verdict.token)
     return [(LARGEST_K, _leading(hits[at : at + LARGEST_K])) for at in range(len(hits))]

@@ -120,6 +120,8 @@ class Stages:
         affordable = least < self._left(RACE_UNTIL) and 2 * load <= self._seats()
         shares_passes = self.target.backend == "fast"
         seats = load if affordable and shares_passes and not plan.card else 1
+        # A batch of prompts that begins just before the deadline must still end within the budget.
+        deadline = min(deadline, self.began + self.budget - cost.read(seats * shape.prompt))
         if plan.engine_name == "transformers":
             models = [self.target, *([self.drafts[setting.draft]] if setting.draft else [])]
             plain, fast = trials.race_in_transformers(models, texts, plan, setting, cost, deadline)

@@ -29,9 +29,9 @@ def reasons(advice: Advice) -> list[str]:
     how = "timed" if check.timed else "predicted" if plan.card else "estimated, not timed"
     lines = [
         f"{where}: {_gain(gain)}, from {tally.tokens_per_pass:.2f} tokens a pass on "
-        f"{len(study.tallies[best])} prompts ({tally.tokens} tokens).",
+        f"{len(study.tallies[best])} of the prompts ({tally.tokens} tokens).",
         f"Held out ({how}): {_gain(check.gain)}, from {check.tally.tokens_per_pass:.2f} tokens a "
-        f"pass on {check.prompts} other prompts ({check.tally.tokens} tokens).",
+        f"pass on {check.prompts} more ({check.tally.tokens} tokens).",
     ]
     if not advice.setting:
         lines.insert(0, f"The best setting is {best}. It must reach {WORTH_IT}x on both halves.")

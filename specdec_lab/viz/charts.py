@@ -6,10 +6,21 @@ from itertools import cycle
 from matplotlib.ticker import MaxNLocator
 
 from specdec_lab import theory
-from specdec_lab.viz.style import BLUE, GREEN, GREY, ORANGE, RED, Picture, canvas, heading, literal
+from specdec_lab.viz.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    Picture,
+    canvas,
+    heading,
+    literal,
+)
 
 Curve = Mapping[int, float] | Mapping[float, float]
-STROKES = [(BLUE, "o-"), (ORANGE, "s--"), (GREEN, "^-."), (RED, "v:")]
+STROKES = [(BLUE, "o-"), (ORANGE, "s--"), (GREEN, "^-."), (RED, "v:"), (GREY, "D-"), (INK, "x--")]
 
 
 def lines(

@@ -37,7 +37,7 @@ def test_sampled_guesses_replay_with_the_right_law():
     answer = sl.generate(target, [0], max_new_tokens=3000, temperature=1, seed=0)
 
     def alpha(sampled):
-        guesses = replay.draft_guesses(draft, target, [0], answer, sl.Sampler(1, seed=0), sampled)
+        guesses = replay.draft_guesses(draft, target, [0], answer, sl.Sampler(1, seed=1), sampled)
         return replay.walk(guesses, 3).alpha
 
     assert alpha(True) == pytest.approx(0.6, abs=0.03)  # the overlap; matching two draws gives 0.29

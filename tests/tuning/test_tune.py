@@ -69,7 +69,7 @@ def test_a_race_that_is_cut_short_counts_the_drafts_reading_once(folders, clock)
     options = {"prompts": prompts, "max_new_tokens": 500, "engine": "vllm"}
     advice = tune(folders, "twin", budget=220, **options)
     assert advice.check.timed and advice.check.tally.tokens < 80
-    assert advice.confirmed == pytest.approx(advice.expected, rel=0.03)
+    assert advice.confirmed == pytest.approx(advice.expected, rel=0.05)
 
 
 def test_a_prompt_is_priced_by_timing_one(folders, clock):

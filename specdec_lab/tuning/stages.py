@@ -11,9 +11,10 @@ from specdec_lab.models.base import Model
 from specdec_lab.models.hardware import choose_device, free_memory
 from specdec_lab.models.loading import load
 from specdec_lab.sampling import Sampler
+from specdec_lab.trace import Run
 from specdec_lab.tuning import replay, trials
 from specdec_lab.tuning.advice import Check, Study
-from specdec_lab.tuning.engines import settings_of
+from specdec_lab.tuning.engines import Setting, settings_of
 from specdec_lab.tuning.fitness import ELSEWHERE, Facts, read_facts, why_not
 from specdec_lab.tuning.plan import Plan
 from specdec_lab.tuning.prices import Prices, Shape, measure_prices
@@ -60,12 +61,8 @@ class Stages:
     def time_passes(self, prompts: Encoded) -> Prices:
         length, seconds = round(mean(len(ids) for _, ids in prompts)), self._left(COSTS_UNTIL)
         prices = measure_prices(self.target, self.drafts, self.plan.concurrency, length, seconds)
-        least = (
-            perf_counter()
-            - self.began
-            + 3 * prices.target.read(length)
-            + 24 * prices.target.step(1)
-        )
+        spent, cost = perf_counter() - self.began, prices.target
+        least = spent + 3 * cost.read(length) + 24 * cost.step(1)
         if least > self.budget:
             raise ValueError(
                 f"A budget of {self.budget:g} s is too short for even one prompt a half on this "
@@ -77,32 +74,19 @@ class Stages:
         plan, prompts = self.plan, prompts[:MOST_ANSWERS]
         length = mean(len(ids) for _, ids in prompts)
         # The drafts read every text afterwards, and prompts must not use up the time for answers.
-        seconds = self._left(ANSWERS_UNTIL)
-        seconds /= 1 + sum(x.read(length) for x in prices.drafts.values()) / prices.target.read(
-            length
-        )
-        seats = max(1, min(SEATS, self._seats(), int(seconds / 3 / prices.target.read(length))))
+        big, *small = (x.read(length) for x in (prices.target, *prices.drafts.values()))
+        seconds = self._left(ANSWERS_UNTIL) * big / (big + sum(small))
+        seats = max(1, min(SEATS, self._seats(), int(seconds / 3 / big)))
         texts = [ids for _, ids in prompts]
         answers = trials.write_answers(self.target, texts, plan, seats, perf_counter() + seconds)
 
-        settings, sampler = settings_of(plan.engine, list(self.drafts)), Sampler(**plan.sampling)
-        tallies: dict = {setting: [] for setting in settings}
+        sampler = Sampler(**plan.sampling)
+        tallies: dict[Setting, list[tuple[str, replay.Tally]]] = {}
         for (task, ids), answer in zip(prompts, answers, strict=False):
-            if len(answer.tokens) < 2:
-                continue
-            guesses: dict[object, replay.Guesses] = {
-                name: replay.draft_guesses(
-                    draft, self.target, ids, answer, sampler, plan.engine.samples_draft
-                )
-                for name, draft in self.drafts.items()
-            }
-            for rule in plan.engine.lookups:
-                guesses[rule] = replay.lookup_guesses(rule, self.target, ids, answer)
-            for each in settings:
-                tallies[each].append(
-                    (task, replay.walk(guesses[each.draft or each.lookup], each.k))
-                )
-        if not tallies[settings[0]]:
+            if len(answer.tokens) > 1:
+                for setting, tally in self._replay(ids, answer, sampler).items():
+                    tallies.setdefault(setting, []).append((task, tally))
+        if not tallies:
             raise ValueError("The answers end at their first token. There is nothing to guess.")
         # The tokens written for each answer that ended: one just begun does not count as short.
         ended = sum(answer.finish_reason is not None for answer in answers)
@@ -131,14 +115,23 @@ class Stages:
         if timed := bool(seats == load and plain.decoded and fast.decoded and not plan.card):
             slow, (first, each) = plain.pace(shape.answer), fast.pace(shape.answer)
             # Our two lanes read a prompt alike, but one may have got further in the queue.
-            gain = shape.gain(
-                slow, (first if plan.engine_name == "transformers" else slow[0], each)
-            )
+            first = first if plan.engine_name == "transformers" else slow[0]
+            gain = shape.gain(slow, (first, each))
         else:
             gain = study.prices(plan.card).gain(setting, fast.tally, shape, load)
         self._note_doubts(timed, min(fast.tally.tokens, study.tally(setting).tokens))
         only_read = sum(run.target_passes == 1 for run in fast.runs.values())
         return Check(min(fast.begun - only_read, len(texts)), fast.tally, gain, timed)
+
+    def _replay(self, ids: list[int], answer: Run, sampler: Sampler) -> dict[Setting, replay.Tally]:
+        engine, text = self.plan.engine, (self.target, ids, answer)
+        guesses: dict[object, replay.Guesses] = {}
+        for name, draft in self.drafts.items():
+            guesses[name] = replay.draft_guesses(draft, *text, sampler, engine.samples_draft)
+        for rule in engine.lookups:
+            guesses[rule] = replay.lookup_guesses(rule, *text)
+        settings = settings_of(engine, list(self.drafts))
+        return {x: replay.walk(guesses[x.draft or x.lookup], x.k) for x in settings}
 
     def _left(self, share: float) -> float:
         return max(0.0, self.began + share * self.budget - perf_counter())
@@ -157,9 +150,8 @@ class Stages:
         )
         if plan.card or plan.cards == 1:
             note += f". {'The hardware has' if plan.card else 'Free here:'} {capacity:.1f} GB"
-            note += ", which is TOO LITTLE: quantise, or lower the concurrency" * (
-                needed > capacity
-            )
+            if needed > capacity:
+                note += ", which is TOO LITTLE: quantise, or lower the concurrency"
         self.notes.append(note + ".")
 
     def _note_doubts(self, timed: bool, tokens: int) -> None:

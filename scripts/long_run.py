@@ -62,6 +62,8 @@ def measurements(run: Run, attention_seconds: float) -> list[str]:
 def main() -> None:
     profile = choose_profile()
     target = load(profile.target, device="cpu")
+    assert isinstance(target, llama.TunedLlama)
+    target.native_layers = None  # one kernel at a time, so that attention can be timed
     draft = load(profile.draft, device="cpu", quantize="int8")
     auto = make_drafter("auto", target, drafts=[draft])
     text = target.encode("\n\n".join(prompt for _, prompt in course_prompts()), chat=False)

@@ -4,6 +4,7 @@
 the fused projection of the new tokens: (tokens, (heads + 2 × kv_heads) × head_size).
 """
 
+from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -129,32 +130,45 @@ def attend_token_by_token(cache: TensorCache, start: int, rotation: Rotation) ->
 
 
 def attend_natively(cache: TensorCache, start: int, rotation: Rotation) -> Attend:
-    """The kernel in `blocks.c`. It reads the cache once for many tokens, and is batch-invariant."""
-    new_slots = range(start, len(cache))
-    token_count = len(new_slots)
-    paths = [[prefix_length, *branch] for prefix_length, branch in map(cache.path, new_slots)]
-    columns = 1 + max(map(len, paths))  # so that every path ends with -1
-    padded_paths = [path + [-1] * (columns - len(path)) for path in paths]
-    path_table = torch.tensor(padded_paths, dtype=torch.int32)
-
-    _, _, kv_heads, capacity, head_size = cache.entries.shape
-    cache_address = cache.entries.data_ptr()
-    layer_bytes = cache.entries[0].nbytes
-    kernel = native.library().attend
-    threads = torch.get_num_threads()
-    cos, sin = rotation
+    """`c/attention.c`. It reads the cache once for many tokens, and is batch-invariant."""
+    sequence = native_sequence(cache, start, rotation)
+    _, _, kv_heads, _, head_size = cache.entries.shape
+    kernel = native.kernels().attend
 
     def attend(layer: int, qkv: Tensor) -> Tensor:
         qkv = qkv.contiguous()
         heads = qkv.shape[1] // head_size - 2 * kv_heads
-        output = qkv.new_empty(token_count, heads * head_size)
-        layer_address = cache_address + layer * layer_bytes
-        inputs = qkv.data_ptr(), cos.data_ptr(), sin.data_ptr(), layer_address
-        sizes = token_count, heads, kv_heads, head_size, capacity, start, columns, threads
-        kernel(*inputs, path_table.data_ptr(), output.data_ptr(), *sizes)
+        output = qkv.new_empty(len(qkv), heads * head_size)
+        shape = native.Shape(heads, kv_heads, head_size)
+        kernel(shape, sequence, layer, True, qkv.data_ptr(), output.data_ptr())
         return output
 
     return attend
+
+
+def native_sequence(cache: Cache, start: int, rotation: Rotation) -> native.Sequence:
+    """What the C kernels need to know of the slots from `start` on."""
+    assert isinstance(cache, TensorCache)
+    new_slots = range(start, len(cache))
+    paths = [[prefix_length, *branch] for prefix_length, branch in map(cache.path, new_slots)]
+    columns = 1 + max(map(len, paths))  # so that every path ends with -1
+    path_table = array(
+        "i", [slot for path in paths for slot in path + [-1] * (columns - len(path))]
+    )
+    cos, sin = rotation
+    sequence = native.Sequence(
+        cache=cache.entries.data_ptr(),
+        paths=path_table.buffer_info()[0],
+        cos=cos.data_ptr(),
+        sin=sin.data_ptr(),
+        tokens=len(new_slots),
+        start=start,
+        capacity=cache.entries.shape[3],
+        path_columns=columns,
+        is_float16=cache.entries.dtype == torch.float16,
+    )
+    sequence.owners = path_table, rotation  # an address alone does not keep its memory alive
+    return sequence
 
 
 def attend_per_sequence(attends: list[Attend], token_counts: list[int]) -> Attend:

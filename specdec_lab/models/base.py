@@ -9,6 +9,7 @@ The loop runs the pass, so it can batch it with other sequences' passes. Outside
 `model.score(tokens)`.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -114,7 +115,7 @@ class DeviceOutput(Output):
 
 def _logits_on_cpu(logits: Tensor, name: str, dtype: torch.dtype | None = None) -> Tensor:
     logits = logits.to("cpu", torch.float32, copy=True)  # synchronises
-    if not logits.amax(-1).isfinite().all():
+    if not all(map(math.isfinite, logits.amax(-1).tolist())):
         raise not_finite(name, dtype)
     return logits
 
@@ -145,7 +146,7 @@ class Model(ABC):
     chat_template_kwargs: Mapping[str, Any] = MappingProxyType({})
     device = torch.device("cpu")
     dtype = torch.float32
-    int8 = False  # are its matrix products quantised?
+    quantization: str | None = None  # "int8" or "int4", if its matrices are quantised
     layer_count = 0
     parameter_count = 0
     weight_bytes = 0  # the bytes of weights that one pass reads
@@ -158,6 +159,10 @@ class Model(ABC):
     def on_device(self) -> bool:
         """Do sampling and verification run on this model's device, and not on the host?"""
         return self.device.type != "cpu"
+
+    @property
+    def int8(self) -> bool:
+        return self.quantization == "int8"
 
     @property
     def graphed(self) -> bool:
@@ -265,14 +270,18 @@ class Model(ABC):
         """The LM head's weight (vocab, hidden). Its input is `Output.hidden[layer_count]`."""
         raise ValueError(f"{self.name} has no LM head. Use a model from load().")
 
+    def trial_ids(self) -> list[int]:
+        """A short fixed text, spread over the vocabulary."""
+        count = min(8, self.max_positions)
+        return [index * self.vocab_size // count for index in range(count)]
+
     @cached_property
     def signature(self) -> Signature:
         """Identifies the weights, so that a trained drafter can recognise its target."""
-        count = min(8, self.max_positions)
-        ids = [index * self.vocab_size // count for index in range(count)]
+        ids = self.trial_ids()
         embeddings = self.embed(ids)
         depth = self.layer_count
-        request = Request(self, self.new_cache(count), ids, last=1, hidden_layers=(depth,))
+        request = Request(self, self.new_cache(len(ids)), ids, last=1, hidden_layers=(depth,))
         hidden_states = self.forward(request).hidden[depth]
         shape = [depth, self.vocab_size, hidden_states.shape[1]]
         return Signature(self.name, shape, sample_values(embeddings), sample_values(hidden_states))

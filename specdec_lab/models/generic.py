@@ -16,7 +16,8 @@ from specdec_lab.models.cache import Cache
 from specdec_lab.models.device.transfer import select_rows, upload
 from specdec_lab.models.families import refusal
 from specdec_lab.models.generic_cache import MAX_REPLAY, HybridCache, TransformersCache
-from specdec_lab.models.generic_int8 import use_int8
+from specdec_lab.models.generic_quantize import quantize_module
+from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
 
 
 class TransformersModel(Model):
@@ -46,11 +47,12 @@ class TransformersModel(Model):
             self.reads_pending_tokens = False  # a replay takes its ids from the host
         self.vocab_size = self._test_rollback()
 
-    def quantize(self) -> None:
-        """Multiply in int8, where a kernel can. This changes the module, so it must be our own."""
-        quantized_count = use_int8(self.module)
-        self.int8 = quantized_count > 0
-        self.weight_bytes -= quantized_count * (self.dtype.itemsize - 1)
+    def quantize(self, quantization: str) -> None:
+        """Quantise, where a kernel can. This changes the module, so it must be our own."""
+        if quantized_count := quantize_module(self.module, quantization):
+            self.quantization = quantization
+            saved_bytes = self.dtype.itemsize - QUANTIZED_BYTES[quantization]
+            self.weight_bytes -= round(quantized_count * saved_bytes)
 
     def new_cache(self, capacity: int = 0) -> Cache:
         return HybridCache(self, self._config) if self.is_hybrid else TransformersCache(self)
@@ -167,7 +169,7 @@ class TransformersModel(Model):
         return expected.shape[-1]
 
     def _describe(self) -> str:
-        weights = ", int8 weights" if self.int8 else ""
+        weights = f", {self.quantization} weights" if self.quantization else ""
         return f"{super()._describe()}{weights}, not bit-equal across block sizes"
 
 

@@ -5,9 +5,8 @@ copied. The residual stream is float32 whatever the weights are, so float16 cann
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
@@ -23,28 +22,37 @@ from specdec_lab.models.attention import (
     attend_per_sequence,
     attend_token_by_token,
     attend_with_mask,
+    native_sequence,
     without_cudnn_attention,
 )
-from specdec_lab.models.base import Model, Output, Request, Sublayer
-from specdec_lab.models.cache import Batch
+from specdec_lab.models.base import SUBLAYER_KINDS, Model, Output, Request, Sublayer
+from specdec_lab.models.cache import Batch, Cache
 from specdec_lab.models.device import static_llama
 from specdec_lab.models.device.static_cache import BufferPool, StaticCache
 from specdec_lab.models.device.static_pass import WIDTHS, StaticRunner
 from specdec_lab.models.device.transfer import select_rows, upload
 from specdec_lab.models.kernels import native
+from specdec_lab.models.kernels.layers import NativeLayers
 from specdec_lab.models.kernels.linear import (
     BATCH_INVARIANT_ROWS,
     Bfloat16Linear,
     Linear,
+    PanelInt4Linear,
+    PanelInt8Linear,
+    PanelLinear,
     ScaledLinear,
     usable_kernels,
 )
 from specdec_lab.models.kernels.operators import NativeOperators, Operators
+from specdec_lab.models.llama_layers import Layer, read_layer
 from specdec_lab.models.sources import Weights
 from specdec_lab.utils.interrupts import check_interrupt
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 ROPE_TYPES = ("default", "linear", "llama3")
+# Takes the residual stream (tokens, hidden), and returns it after a range of sublayers. Layer i's
+# attention is sublayer 2i, and its MLP is 2i + 1.
+AddSublayers = Callable[[Tensor, range], Tensor]
 
 
 def unsupported(config: Any, dtype: torch.dtype | None) -> str | None:
@@ -64,17 +72,6 @@ def unsupported(config: Any, dtype: torch.dtype | None) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor  # (hidden,)
-    qkv: Linear
-    head_norms: Tensor | None  # (heads + kv_heads, head_size): Qwen3 normalises queries and keys
-    out: Linear
-    mlp_norm: Tensor  # (hidden,)
-    gate_up: Linear
-    down: Linear
-
-
 class TunedLlama(Model):
     backend = "fast"
     reads_pending_tokens = True
@@ -87,7 +84,7 @@ class TunedLlama(Model):
         name: str,
         device: torch.device,
         dtype: torch.dtype,
-        int8: bool,
+        quantization: str | None,
         exact: bool,
         compiled: bool,
     ) -> None:
@@ -110,27 +107,32 @@ class TunedLlama(Model):
             "attention": 2 * (self.heads + self.kv_heads) * self.head_size * config.hidden_size,
             "mlp": 3 * config.intermediate_size * config.hidden_size,
         }
+        self._rotations = torch.empty(2, 0)  # (cosines or sines, positions so far, 1, head_size)
         self._compiled = compiled
         self._runner: StaticRunner | None = None
 
         widths = {config.hidden_size, config.intermediate_size, self.heads * self.head_size}
         eager_on_cpu = device.type == "cpu" and not compiled
-        fills_vectors = all(width % 8 == 0 for width in widths)  # `blocks.c` takes 8 at a time
-        self.native = eager_on_cpu and native.available() and fills_vectors
+        # Between the matrix products, the C kernels take 8 numbers at a time.
+        fills_vectors = all(width % 8 == 0 for width in (*widths, self.head_size))
+        self.native = eager_on_cpu and fills_vectors and native.available()
         self.operators = NativeOperators(self.eps) if self.native else Operators(self.eps)
 
-        self.embeddings = self._read(weights, "model.embed_tokens.weight")
-        self.final_norm = self._read(weights, "model.norm.weight").float()
-        kernels = [Linear] if compiled else usable_kernels(device, dtype, widths, int8)
+        stored = weights
+        weights = Weights(stored.names, lambda name: stored.read(name).to(device, dtype))
+        self.embeddings = weights.read("model.embed_tokens.weight")
+        self.final_norm = weights.read("model.norm.weight").float().contiguous()
+        kernels = [Linear] if compiled else usable_kernels(device, dtype, widths, quantization)
         # A static pass is not batch-invariant: its sums depend on which slots a path occupies.
         self._choose_kernel(kernels, weights, exact=exact and not compiled)
         remaining = trange(1, self.layer_count, desc="Packing weights", leave=False, delay=2)
-        self.layers += [self._read_layer(weights, index) for index in remaining]
+        self._set_layers(self.layers + [self._read_layer(weights, index) for index in remaining])
 
         layer_parameters = sum(self.sublayer_parameters.values())
         self.parameter_count = self.embeddings.numel() + self.layer_count * layer_parameters
-        self.int8 = self.kernel.int8
-        self.weight_bytes = self.parameter_count * (1 if self.int8 else dtype.itemsize)
+        self.quantization = self.kernel.quantization
+        layer_bytes = sum(linear.nbytes for linear in self.layers[0].linears)
+        self.weight_bytes = self.head.nbytes + self.layer_count * layer_bytes
         if compiled:
             self._runner = StaticRunner(name, graphed=device.type == "cuda")
             self._buffers = BufferPool(self._empty_entries())
@@ -163,19 +165,13 @@ class TunedLlama(Model):
         scored: list[int] = []
         for span, count in zip(spans, scored_counts, strict=True):
             scored += range(span.stop - count, span.stop)
-        attends = [
-            self._attention(request, start, batch_invariant)
-            for request, start in zip(requests, starts, strict=True)
-        ]
-        attend = attend_per_sequence(attends, token_counts)
+        add_sublayers = self._sublayers_for(requests, starts, batch_invariant)
         skip = requests[0].skip
         hidden_layers = {layer for request in requests for layer in request.hidden_layers}
 
         states = self.embed(torch.cat([request.ids() for request in requests]))
         with without_cudnn_attention(self.device):
-            states, hidden = self.run_layers(
-                states, attend, batch_invariant, skip, hidden_layers, scored
-            )
+            states, hidden = self.run_layers(states, add_sublayers, skip, hidden_layers, scored)
         if any(request.head for request in requests):
             all_logits = self.head(states, batch_invariant).split(scored_counts)
         else:
@@ -184,6 +180,29 @@ class TunedLlama(Model):
             Output(logits, {layer: hidden[layer][span] for layer in sorted(request.hidden_layers)})
             for request, logits, span in zip(requests, all_logits, spans, strict=True)
         ]
+
+    def _sublayers_for(
+        self, requests: Sequence[Request], starts: list[int], batch_invariant: bool
+    ) -> AddSublayers:
+        passes = list(zip(requests, starts, strict=True))
+        if self.native_layers:
+            sequences = [
+                native_sequence(request.cache, start, self._rotation_from(request.cache, start))
+                for request, start in passes
+            ]
+            return partial(self.native_layers.add, sequences)
+        attends = [self._attention(request, start, batch_invariant) for request, start in passes]
+        attend = attend_per_sequence(attends, [len(request.tokens) for request in requests])
+        return partial(self.add_sublayers, attend, batch_invariant)
+
+    def _rotation_from(self, cache: Cache, start: int) -> Rotation:
+        """The rotation of the slots from `start` on. Looking it up is quicker than computing it."""
+        positions = cache.positions[start:]
+        if max(positions) >= self._rotations.shape[1]:
+            count = min(2 * len(cache), self.max_positions)
+            self._rotations = torch.stack(self.rotation(torch.arange(count, device=self.device)))
+        cos, sin = self._rotations.index_select(1, upload(positions, self.device))
+        return cos, sin
 
     def _attention(self, request: Request, start: int, batch_invariant: bool) -> Attend:
         cache = request.cache
@@ -209,50 +228,65 @@ class TunedLlama(Model):
 
         return attend
 
-    def run_layers(
-        self,
-        states: Tensor,  # (tokens, hidden) the embeddings, which begin the residual stream
-        attend: Attend,
-        batch_invariant: bool = False,
-        skip: Collection[Sublayer] = (),
-        hidden_layers: Collection[int] = (),
-        scored: list[int] | None = None,  # the indices of the tokens that need logits; None is all
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """The LM head's input (scored, hidden), and the hidden states entering `hidden_layers`."""
+    def add_sublayers(
+        self, attend: Attend, batch_invariant: bool, states: Tensor, sublayers: range
+    ) -> Tensor:
+        """With its first two arguments given, an `AddSublayers` that calls one kernel at a time."""
         norm = self.operators.norm
-        gate = self.operators.gate
-        last = len(self.layers) - 1
-
-        def add_mlp(index: int, states: Tensor) -> Tensor:
-            if (index, "mlp") in skip:
-                return states
-            layer = self.layers[index]
-            gate_up = layer.gate_up(norm(states, layer.mlp_norm), batch_invariant)
-            return states + layer.down(gate(gate_up, batch_invariant), batch_invariant)
-
-        hidden = {}
-        for index, layer in enumerate(self.layers):
+        for sublayer in sublayers:
             check_interrupt()
-            if index in hidden_layers:
-                hidden[index] = states
-            if (index, "attention") not in skip:
+            index, is_mlp = divmod(sublayer, 2)
+            layer = self.layers[index]
+            if is_mlp:
+                gate_up = layer.gate_up(norm(states, layer.mlp_norm), batch_invariant)
+                gated = self.operators.gate(gate_up, batch_invariant)
+                states = states + layer.down(gated, batch_invariant)
+            else:
                 qkv = layer.qkv(norm(states, layer.attention_norm), batch_invariant)
                 if layer.head_norms is not None:
                     qk = qkv.unflatten(1, (-1, self.head_size))[:, : -self.kv_heads]
                     torch.mul(norm(qk), layer.head_norms, out=qk)
                 states = states + layer.out(attend(index, qkv), batch_invariant)
-            if index < last:
-                states = add_mlp(index, states)
+        return states
+
+    def run_layers(
+        self,
+        states: Tensor,  # (tokens, hidden) the embeddings, which begin the residual stream
+        add_sublayers: AddSublayers,
+        skip: Collection[Sublayer] = (),
+        hidden_layers: Collection[int] = (),
+        scored: list[int] | None = None,  # the indices of the tokens that need logits; None is all
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The LM head's input (scored, hidden), and the hidden states entering `hidden_layers`."""
+        depth = len(self.layers)
+        last_mlp = 2 * depth - 1
+        skipped = {
+            2 * index + SUBLAYER_KINDS.index(kind) for index, kind in skip if kind in SUBLAYER_KINDS
+        }
+
+        def advance(states: Tensor, first: int, end: int) -> Tensor:
+            for is_skipped, group in groupby(range(first, end), skipped.__contains__):
+                adjacent = list(group)
+                if not is_skipped:
+                    states = add_sublayers(states, range(adjacent[0], adjacent[-1] + 1))
+            return states
+
+        def head_input_from(states: Tensor) -> Tensor:
+            return self.operators.norm(advance(states, last_mlp, last_mlp + 1), self.final_norm)
+
+        hidden = {}
+        done = 0
+        for index in sorted(set(hidden_layers) - {depth}):
+            states = hidden[index] = advance(states, done, 2 * index)
+            done = 2 * index
+        states = advance(states, done, last_mlp)
 
         # Every key and value is now cached, so only the scored tokens need the last MLP. Hidden
         # states for all tokens take a second call, so that asking for them cannot alter the logits.
         scores_all = scored is None or len(scored) == len(states)
-        scored_states = states if scores_all else select_rows(states, scored or ())
-        head_input = norm(add_mlp(last, scored_states), self.final_norm)
-        if last + 1 in hidden_layers:
-            hidden[last + 1] = (
-                head_input if scores_all else norm(add_mlp(last, states), self.final_norm)
-            )
+        head_input = head_input_from(states if scores_all else select_rows(states, scored or ()))
+        if depth in hidden_layers:
+            hidden[depth] = head_input if scores_all else head_input_from(states)
         return head_input, hidden
 
     def rotation(self, positions: Tensor) -> Rotation:
@@ -296,8 +330,10 @@ class TunedLlama(Model):
         return TensorCache(self, self._empty_entries(), capacity)
 
     def _empty_entries(self) -> Tensor:
-        # CPU attention for a single query is several times faster in float32.
-        dtype = torch.float32 if self.device.type == "cpu" else self.dtype
+        dtype = self.dtype
+        if self.device.type == "cpu":
+            # torch's attention for a single query is several times faster in float32.
+            dtype = torch.float16 if self.native and dtype.itemsize == 2 else torch.float32
         shape = (len(self.layers), 2, self.kv_heads, 0, self.head_size)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -324,8 +360,9 @@ class TunedLlama(Model):
         self._tied = head is self.embeddings
         for kernel in kernels:
             self.kernel = kernel
-            self.head = kernel(head)
-            self.layers = [self._read_layer(weights, 0)]
+            # The head's errors reach the logits directly, so it keeps at least 8 bits.
+            self.head = (PanelInt8Linear if kernel is PanelInt4Linear else kernel)(head)
+            self._set_layers([self._read_layer(weights, 0)])
             self.exact = exact
             if not exact or self._is_batch_invariant():
                 return
@@ -344,49 +381,28 @@ class TunedLlama(Model):
                 return False
         return True
 
-    def _read(self, weights: Weights, name: str) -> Tensor:
-        return weights.read(name).to(self.device, self.dtype)
+    def _set_layers(self, layers: list[Layer]) -> None:
+        self.layers = layers
+        self.native_layers = None
+        if self.native and issubclass(self.kernel, PanelLinear):
+            shape = native.Shape(self.heads, self.kv_heads, self.head_size, self.eps)
+            self.native_layers = NativeLayers(shape, layers, self.layers_without_rope)
 
     def _read_head(self, weights: Weights) -> Tensor:
         """The LM head's weight (vocab, hidden). If it is tied, this is `embeddings` itself."""
         if "lm_head.weight" not in weights.names:
             return self.embeddings
-        head = self._read(weights, "lm_head.weight")
+        head = weights.read("lm_head.weight")
         # Qwen3's files store the head even when it is tied.
         return self.embeddings if torch.equal(head, self.embeddings) else head
 
     def _read_layer(self, weights: Weights, index: int) -> Layer:
-        prefix = f"model.layers.{index}"
         kernel = self.kernel
         if self.dtype == torch.bfloat16 and self.device.type == "cuda" and self._compiled:
             kernel = Bfloat16Linear
         may_overflow = self.dtype == torch.float16 and self.device.type != "cpu"
-
-        def norm(name: str) -> Tensor:
-            return self._read(weights, f"{prefix}.{name}.weight").float()
-
-        def fuse(kernel: type[Linear], *names: str) -> Linear:
-            """One matrix product for several projections of the same input."""
-            parts = [self._read(weights, f"{prefix}.{name}.weight") for name in names]
-            weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-            bias_names = [f"{prefix}.{name}.bias" for name in names]
-            biases = [self._read(weights, name) for name in bias_names if name in weights.names]
-            return kernel(weight, torch.cat(biases) if biases else None)
-
-        head_norms = None
-        if f"{prefix}.self_attn.q_norm.weight" in weights.names:
-            query_norms = [norm("self_attn.q_norm")] * self.heads
-            key_norms = [norm("self_attn.k_norm")] * self.kv_heads
-            head_norms = torch.stack(query_norms + key_norms)
-        return Layer(
-            attention_norm=norm("input_layernorm"),
-            qkv=fuse(kernel, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            head_norms=head_norms,
-            out=fuse(kernel, "self_attn.o_proj"),
-            mlp_norm=norm("post_attention_layernorm"),
-            gate_up=fuse(kernel, "mlp.gate_proj", "mlp.up_proj"),
-            down=fuse(ScaledLinear if may_overflow else kernel, "mlp.down_proj"),
-        )
+        down_kernel = ScaledLinear if may_overflow else kernel
+        return read_layer(weights, index, self.heads, self.kv_heads, kernel, down_kernel)
 
     def _describe(self) -> str:
         parts = [super()._describe(), self.kernel.label]

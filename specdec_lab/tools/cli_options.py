@@ -8,6 +8,7 @@ from typing import Any
 
 from specdec_lab.drafters import METHODS
 from specdec_lab.drafters.draft_model import DEFAULT_K
+from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
 from specdec_lab.models.prompts import checked_template_kwargs
 from specdec_lab.tools.bench import server_command
 from specdec_lab.tools.own_drafter import is_own_drafter
@@ -159,7 +160,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     _add_count(add, "--exit-layer", layers)
     add(
         "--quantize",
-        choices=["int8"],
+        choices=QUANTIZED_BYTES,
         help="the target then generates faster on a CPU; default: off",
     )
     add("--device", help=DEVICE)
@@ -188,6 +189,12 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     add("--device", help=DEVICE)
     add("--draft-device", metavar="DEVICE", help="such as cuda:1; default: the target's")
     add("--dtype", help=DTYPE)
+    add("--quantize", choices=QUANTIZED_BYTES, help="the target's weights, on a CPU; default: off")
+    add(
+        "--draft-quantize",
+        choices=QUANTIZED_BYTES,
+        help="the draft's weights, on a CPU; default: int8",
+    )
     add("--eager", action="store_true", help="on a GPU, do without static caches and CUDA graphs")
 
     add = parser.add_argument_group("prompts").add_argument

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from specdec_lab.models import hardware, hub
+from specdec_lab.models.kernels import native
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIDDLE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -62,6 +63,8 @@ class Profile:
         for name in self.lesson_models:
             hub.locate(name)
             print(f"{name} is ready.")
+        if native.available():  # which compiles them
+            print("The CPU kernels are ready.")
 
 
 PROFILES = {

@@ -114,3 +114,14 @@ def test_real_models(make, real_pair):
     assert run.tokens == expected
     assert run.text == target.tokenizer.decode(expected, skip_special_tokens=True)
     assert run.accepted > 0
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("method", ["draft", "tree", "auto", "lookahead"])
+def test_speculation_repeats_a_quantised_target(method, quantize):
+    source = tiny(initializer_range=0.1)
+    target = sl.load(source, dtype="bfloat16", quantize=quantize)
+    drafter = sl.make_drafter(method, target, drafts=[sl.load(source)])
+    plain = sl.generate(target, PROMPT, max_new_tokens=40)
+    assert target.exact and target.quantization == quantize
+    assert sl.generate(target, PROMPT, drafter=drafter, max_new_tokens=40).tokens == plain.tokens

@@ -6,14 +6,14 @@ from specdec_lab.models import hardware
 
 @pytest.fixture
 def pretend(monkeypatch):
-    def machine(cuda=False, mps=False, capability=8, native=False, gcc=False):
+    def machine(cuda=False, mps=False, capability=8, native=False, in_c=False):
         monkeypatch.delenv("SPECDEC_DEVICE")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: int(cuda))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 5))
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
         monkeypatch.setattr(hardware, "has_native_bf16", lambda: native)
-        monkeypatch.setattr(hardware.native, "available", lambda: gcc)
+        monkeypatch.setattr(hardware.native, "available", lambda: in_c)
 
     return machine
 
@@ -25,8 +25,8 @@ def pretend(monkeypatch):
         ({"cuda": True, "capability": 7}, True, "cuda", torch.float16),  # a T4
         ({"mps": True}, True, "mps", torch.float16),
         ({"native": True}, False, "cpu", torch.bfloat16),
-        ({"gcc": True}, True, "cpu", torch.bfloat16),
-        ({"gcc": True}, False, "cpu", torch.float32),
+        ({"in_c": True}, True, "cpu", torch.bfloat16),
+        ({"in_c": True}, False, "cpu", torch.float32),
         ({}, True, "cpu", torch.float32),
     ],
     ids=str,

@@ -1,7 +1,6 @@
 """The tuned decoder against transformers, and its batch invariance."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -11,17 +10,13 @@ import torch
 import specdec_lab as sl
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Request
-from specdec_lab.models.kernels import linear, native
+from specdec_lab.models.kernels import instruction_sets, linear, native
 from specdec_lab.tools.profiles import SMALLEST
 from tests.tiny import PROMPT, reference, reference_logits, tiny
 
 TEXT = [token % 64 for token in range(0, 330, 7)]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-needs_panels = pytest.mark.skipif(
-    not (sys.platform == "linux" and shutil.which("gcc"))
-    or not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
-    reason="needs Linux, AVX2 and gcc",
-)
+needs_panels = pytest.mark.skipif(not instruction_sets.supported(), reason="needs AVX2 or NEON")
 
 
 def score_in_chunks(model, size, text=TEXT):
@@ -101,12 +96,14 @@ def test_skipping_a_sublayer_is_the_same_as_zeroing_its_output():
 
 @needs_panels
 @pytest.mark.parametrize("threads", [1, 3])
-def test_logits_are_bit_equal_in_passes_of_any_size_with_any_threads(threads, request):
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_logits_are_bit_equal_in_passes_of_any_size_with_any_threads(quantize, threads, request):
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
-    model = sl.load(tiny(hidden_size=64, intermediate_size=4100), dtype="bfloat16")
-    assert model.exact
+    source = tiny(hidden_size=64, intermediate_size=4104, initializer_range=0.1)
+    model = sl.load(source, dtype="bfloat16", quantize=quantize)
+    assert model.exact and model.native_layers and model.quantization == quantize
     one_by_one = score_in_chunks(model, 1)
     assert all(
         torch.equal(score_in_chunks(model, size), one_by_one) for size in (2, 5, 7, 19, 33, 48)
@@ -114,8 +111,9 @@ def test_logits_are_bit_equal_in_passes_of_any_size_with_any_threads(threads, re
 
 
 @needs_panels
-def test_tree_nodes_are_bit_equal_too():
-    model = sl.load(tiny(), dtype="bfloat16")
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_tree_nodes_are_bit_equal_too(quantize):
+    model = sl.load(tiny(), dtype="bfloat16", quantize=quantize)
     cache = model.new_cache()
     root = len(PROMPT)
     model.score(PROMPT, cache)
@@ -154,9 +152,9 @@ def test_exact_is_false_when_a_kernel_depends_on_the_row_count(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("quantize", [None, "int8"])
-@pytest.mark.parametrize("missing", [(), ("gcc",), ("gcc", "operators")], ids=str)
+@pytest.mark.parametrize("missing", [(), ("C",), ("C", "operators")], ids=str)
 def test_every_fallback_is_right(dtype, quantize, missing, monkeypatch):
-    if "gcc" in missing:
+    if "C" in missing:
         monkeypatch.setattr(native, "library", lambda: None)
     if "operators" in missing:
         monkeypatch.setattr(torch.ops, "mkldnn", object())
@@ -165,29 +163,7 @@ def test_every_fallback_is_right(dtype, quantize, missing, monkeypatch):
     model = sl.load(source, dtype=dtype, quantize=quantize)
     assert relative_error(model, source) < (1e-4 if dtype == "float32" and not quantize else 0.05)
     assert (model.kernel is linear.Linear) or "operators" not in missing
-    assert model.kernel.int8 == (bool(quantize) and "operators" not in missing)
-
-
-@needs_panels
-@pytest.mark.parametrize("kernel", [linear.PanelLinear, linear.PanelInt8Linear])
-def test_the_kernel_compiles_and_multiplies(kernel):
-    weight = torch.randint(-127, 128, (70, 36)).index_fill(1, torch.tensor(0), 127)
-    x = torch.randint(-9, 9, (13, 36)).float()  # whole numbers, so the product is exact
-    for rows in range(1, 14):
-        error = kernel(weight.bfloat16())(x[:rows]) - x[:rows] @ weight.float().T
-        assert error.abs().max() <= (0.5 if kernel.int8 else 0)  # int8 rounds the rows to int16
-
-
-@needs_panels
-def test_the_int8_kernel_at_its_extremes():
-    multiply = linear.PanelInt8Linear(torch.ones(16, 16384))
-    rows = torch.tensor([1.0, 0.0, -1e20, torch.nan])[:, None].expand(-1, 16384)
-    torch.testing.assert_close(multiply(rows)[:, 0], rows.sum(1), atol=0, rtol=1e-3, equal_nan=True)
-
-
-def test_the_kernel_is_skipped_without_a_compiler(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert native.library.__wrapped__() is None
+    assert model.int8 == (bool(quantize) and "operators" not in missing)
 
 
 @pytest.mark.parametrize("claimed", [True, False])

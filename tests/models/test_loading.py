@@ -44,7 +44,7 @@ def test_an_object_keeps_its_dtype_and_is_left_as_it_was(kind):
 
 @pytest.mark.parametrize(
     "options",
-    [{"backend": "turbo"}, {"quantize": "int4"}, {"dtype": "int8"}, {"device": "abacus"}],
+    [{"backend": "turbo"}, {"quantize": "int2"}, {"dtype": "int8"}, {"device": "abacus"}],
     ids=str,
 )
 def test_bad_options(folder, options):
@@ -58,13 +58,14 @@ def test_int8_for_an_object_outside_the_tuned_decoder_is_not_ignored_silently(ca
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox"])
-def test_a_checkpoint_outside_the_tuned_decoder_is_quantised(kind, tmp_path):
+@pytest.mark.parametrize(("quantize", "tolerance"), [("int8", 0.05), ("int4", 0.25)])
+def test_a_checkpoint_outside_the_tuned_decoder_is_quantised(kind, quantize, tolerance, tmp_path):
     source = tiny(kind, initializer_range=0.1, intermediate_size=48)
     source.save_pretrained(tmp_path)
-    model = sl.load(tmp_path, quantize="int8")
+    model = sl.load(tmp_path, quantize=quantize)
     expected = reference_logits(source, PROMPT)
     error = (model.score(PROMPT) - expected).norm() / expected.norm()
-    assert "int8" in repr(model) and 1e-4 < error < 0.05
+    assert quantize in repr(model) and 1e-4 < error < tolerance
 
 
 def test_casting_an_object_keeps_ropes_frequencies_in_float32():

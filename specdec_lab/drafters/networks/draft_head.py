@@ -19,7 +19,7 @@ class Packed(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        kernel, *_ = usable_kernels(weight.device, weight.dtype, {weight.shape[1]}, int8=True)
+        kernel, *_ = usable_kernels(weight.device, weight.dtype, {weight.shape[1]}, "int8")
         self.kernel = kernel(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:

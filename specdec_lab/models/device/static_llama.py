@@ -86,6 +86,7 @@ def _forward(
     attend = model.with_rope(lambda rotation: partial(attend_rotated, rotation), positions)
     with without_cudnn_attention(model.device):
         embeddings = model.embed(inputs.tokens.flatten())
-        head_input, hidden = model.run_layers(embeddings, attend, skip=skip, hidden_layers=layers)
+        add_sublayers = partial(model.add_sublayers, attend, False)  # not batch-invariant
+        head_input, hidden = model.run_layers(embeddings, add_sublayers, skip, layers)
     outputs = [head_input, *(hidden[layer] for layer in layers)]
     return [states.unflatten(0, shape) for states in outputs]

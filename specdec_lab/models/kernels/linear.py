@@ -9,22 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from specdec_lab.models.kernels.native import has_matrix_units, has_native_bf16
+from specdec_lab.models.kernels.instruction_sets import has_matrix_units, has_native_bf16
 from specdec_lab.models.kernels.panels import Panels
 
 BATCH_INVARIANT_ROWS = 16  # loading tests every size up to this, so larger products are split
 FLOAT16_HEADROOM = 64
+# The bytes for each weight, with its share of a block's scale.
+QUANTIZED_BYTES = {"int8": 1 + 2 / 64, "int4": 0.5 + 2 / 32}
 
 
 class Linear:
     """x @ weight.T + bias through plain torch, which works everywhere."""
 
     label = "plain weights"
-    int8 = False
+    quantization: str | None = None
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.dtype = weight.dtype
         self.bias = None if bias is None else bias.float()
+        bytes_each = QUANTIZED_BYTES[self.quantization] if self.quantization else weight.itemsize
+        self.nbytes = round(weight.numel() * bytes_each)
         self._store(weight)
 
     def __call__(self, x: Tensor, batch_invariant: bool = False) -> Tensor:
@@ -82,32 +86,41 @@ class OneDnnLinear(Linear):
 
 
 class PanelLinear(Linear):
-    """bfloat16 weights, read once for a whole tile of rows. See `panels.c`."""
+    """bfloat16 weights, read once for a whole tile of rows. See `c/multiply.c`."""
 
     label = "panel-packed weights"
+    bits = 16
+
+    def __call__(self, x: Tensor, batch_invariant: bool = False) -> Tensor:
+        return self.panels.multiply(x)  # always batch-invariant, and it adds the bias itself
 
     def _store(self, weight: Tensor) -> None:
-        self.panels = Panels(weight)
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        return self.panels.multiply(x)
-
-    _multiply_batch_invariant = _multiply  # batch-invariant by construction
+        self.panels = Panels(weight, self.bias, self.bits)
 
 
 class PanelInt8Linear(PanelLinear):
     label = "panel-packed int8 weights"
-    int8 = True
+    quantization = "int8"
+    bits = 8
 
-    def _store(self, weight: Tensor) -> None:
-        self.panels = Panels(*quantize(weight))
+
+class PanelInt4Linear(PanelLinear):
+    label = "panel-packed int4 weights"
+    quantization = "int4"
+    bits = 4
+
+    def extend(self, rest: Linear) -> None:
+        """Put the outputs of `rest`, which may have more bits, after our own."""
+        assert isinstance(rest, PanelLinear)
+        self.panels.extend(rest.panels)
+        self.nbytes += rest.nbytes
 
 
 class TorchInt8Linear(Linear):
     """torch's int8 operator is fast for a few rows only, so more rows use a dequantised copy."""
 
     label = "int8 weights"
-    int8 = True
+    quantization = "int8"
 
     def _store(self, weight: Tensor) -> None:
         if weight.shape[1] % 16:  # the operator reads 16 inputs at a time, and does not check
@@ -131,7 +144,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def usable_kernels(
-    device: torch.device, dtype: torch.dtype, widths: set[int], int8: bool = False
+    device: torch.device, dtype: torch.dtype, widths: set[int], quantization: str | None = None
 ) -> list[type[Linear]]:
     """The kernels that get a trial product right at these input widths, the preferred first."""
     if device.type != "cpu":
@@ -142,10 +155,10 @@ def usable_kernels(
             kernel for kernel in kernels if all(_works(kernel, dtype, width) for width in widths)
         ]
 
-    if int8:
-        int8_kernels = working(PanelInt8Linear) or working(TorchInt8Linear)
-        if int8_kernels:
-            return int8_kernels
+    if quantization == "int8" and (found := working(PanelInt8Linear) or working(TorchInt8Linear)):
+        return found
+    if quantization == "int4" and (found := working(PanelInt4Linear)):
+        return found
     if dtype == torch.bfloat16 and not has_native_bf16():  # oneDNN would only emulate it
         return working(PanelLinear) or [Linear]
     if has_matrix_units():  # which only oneDNN uses
@@ -158,8 +171,9 @@ def _works(kernel: type[Linear], dtype: torch.dtype, width: int) -> bool:
     values = torch.randn(2 + 32, width, generator=generator, dtype=torch.float32)
     x, weight = values.split([2, 32])
     expected = x @ weight.T
+    tolerance = 0.2 if kernel.quantization == "int4" else 0.03
     try:
         actual = kernel(weight.to(dtype))(x)
-        return bool((actual - expected).norm() < 0.03 * expected.norm())
+        return bool((actual - expected).norm() < tolerance * expected.norm())
     except (AttributeError, RuntimeError, TypeError):
         return False

@@ -1,61 +1,132 @@
-"""Build and load the two C files. They are optional: without gcc, torch's operators take over."""
+"""Load the C kernels. They are optional: without them, torch's operators take over."""
 
 import ctypes
+import logging
 import subprocess
 import sys
 import tempfile
-from ctypes import c_float, c_int64, c_void_p
+from contextlib import suppress
+from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 
-SOURCES = [Path(__file__).with_name(name) for name in ("panels.c", "blocks.c")]
-FLAGS = ["-O3", "-mavx2", "-mfma", "-mtune=haswell", "-fopenmp", "-shared", "-fPIC"]
-BF16_FLAGS = ["-mavx512f", "-mavx512bw", "-mavx512vnni", "-mavx512bf16"]
+from specdec_lab.models.kernels import build, instruction_sets
+from specdec_lab.models.kernels.instruction_sets import InstructionSet
+from specdec_lab.utils.files import can_write
 
-
-def has_native_bf16() -> bool:
-    """Does the processor multiply bfloat16 itself, and is oneDNN allowed to use that?"""
-    try:
-        return (
-            torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
-    except (AttributeError, RuntimeError):
-        return False
+TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 
 
-def has_matrix_units() -> bool:
-    """Does the processor have Intel's AMX?"""
-    is_supported = getattr(torch.cpu, "_is_amx_tile_supported", None)
-    return bool(is_supported and is_supported())
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+# These mirror the structs of the same names in `c/kernels.h` and `c/layers.c`.
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "panels bias rest") + _fields(c_int64, "inputs outputs format")
+
+
+class Shape(Structure):
+    _fields_ = _fields(c_int64, "heads kv_heads head_size") + _fields(c_float, "eps")
+
+
+class Sequence(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "cache paths cos sin"),
+        *_fields(c_int64, "tokens start capacity path_columns is_float16"),
+    ]
+
+
+class Layer(Structure):
+    _fields_ = [
+        *_fields(c_void_p, "attention_norm head_norms mlp_norm"),
+        *_fields(POINTER(Matrix), "qkv out gate_up down"),
+        *_fields(c_int64, "uses_rope"),
+    ]
+
+
+ARGUMENTS = {
+    "borrow_threads": [c_void_p, c_void_p],
+    "set_thread_count": [c_int64],
+    "format_for": [c_int64],
+    "matrix_bytes": [POINTER(Matrix)],
+    "quantize": [POINTER(Matrix), c_void_p, c_int64],
+    "multiply": [POINTER(Matrix), c_void_p, c_void_p, c_int64],
+    "norm": [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float],
+    "gate": [c_void_p, c_void_p, c_int64, c_int64],
+    "attend": [POINTER(Shape), POINTER(Sequence), c_int64, c_int64, c_void_p, c_void_p],
+    "run_sublayers": [
+        *(POINTER(Shape), POINTER(Layer), POINTER(Sequence), c_int64),
+        *(c_void_p, c_int64, c_int64, c_int64),
+    ],
+}
 
 
 @cache
 def library() -> Any:
-    """The compiled kernels, or None. Each process builds them (1 to 2 s), so none is stale."""
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return None
-    with_bf16 = _build(BF16_FLAGS) if has_native_bf16() else None
-    return with_bf16 or _build([])
+    """The kernels for this processor, or None, with a warning that says what that costs."""
+    problem = "they need a processor with AVX2 or NEON"
+    for instruction_set in instruction_sets.supported():
+        try:
+            return open_library(_built(instruction_set))
+        except OSError as error:
+            problem = str(error)
+    logging.getLogger("specdec_lab").warning(
+        "The C kernels are not in use: %s. On a CPU, most models now run in float32, in twice the "
+        "memory. Verification is slower, so speculation gains less, and int4 is not available.",
+        problem,
+    )
+    return None
 
 
 def available() -> bool:
     return library() is not None
 
 
-def _build(flags: list[str]) -> Any:
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            path = f"{folder}/kernels.so"
-            command = ["gcc", *FLAGS, *flags, *map(str, SOURCES), "-o", path, "-lm"]
-            subprocess.run(command, check=True, capture_output=True)
-            built = ctypes.CDLL(path)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    built.multiply.argtypes = [c_void_p] * 4 + [c_int64] * 4
-    built.norm.argtypes = [c_void_p] * 3 + [c_int64] * 2 + [c_float]
-    built.gate.argtypes = [c_void_p] * 2 + [c_int64] * 3
-    built.attend.argtypes = [c_void_p] * 6 + [c_int64] * 8
-    return built
+def kernels() -> Any:
+    """The library, set to use as many threads as torch now does."""
+    loaded = library()
+    loaded.set_thread_count(torch.get_num_threads())
+    return loaded
+
+
+def open_library(path: Path) -> Any:
+    loaded = ctypes.CDLL(str(path))
+    for name, arguments in ARGUMENTS.items():
+        function = getattr(loaded, name)
+        function.argtypes = arguments
+        function.restype = c_int64
+    loaded.borrow_threads(*_torch_threads())
+    return loaded
+
+
+def _torch_threads() -> list[Any]:
+    """The two functions through which `c/threads.c` can use torch's threads. One may be None."""
+    name = TORCH_LIBRARY.get(sys.platform, "libtorch_cpu.so")
+    torch_library = ctypes.CDLL(name)  # torch has loaded it, so its name alone finds it
+    found = [getattr(torch_library, name, None) for name in ("torch_parallel_for", "GOMP_parallel")]
+    if not any(found):
+        raise OSError("on this system they need torch 2.10 or newer")
+    return found
+
+
+def _built(instruction_set: InstructionSet) -> Path:
+    path = build.cached_path(instruction_set)
+    with suppress(OSError):  # it is missing or damaged
+        ctypes.CDLL(str(path))
+        return path
+    if not can_write(path):
+        path = Path(tempfile.mkdtemp(), path.name)
+    problem = "there is no C compiler (`pip install ziglang` brings one)"
+    for compiler in build.compilers():
+        try:
+            with tqdm(bar_format="Compiling the CPU kernels, for this first use only", leave=False):
+                build.compile_kernels(compiler, instruction_set, path)
+            return path
+        except subprocess.CalledProcessError as error:
+            problem = f"they did not compile ({error.stderr[:300]!r})"
+    raise OSError(problem)

@@ -1,4 +1,4 @@
-"""RMSNorm and the SwiGLU gate: in torch, and as one call each to `blocks.c`."""
+"""RMSNorm and the SwiGLU gate: in torch, and as one call each to `c/operators.c`."""
 
 import torch
 from torch import Tensor
@@ -38,5 +38,5 @@ class NativeOperators(Operators):
         rows, fused_width = x.shape
         width = fused_width // 2
         y = x.new_empty(rows, width)
-        native.library().gate(x.data_ptr(), y.data_ptr(), rows, width, torch.get_num_threads())
+        native.kernels().gate(x.data_ptr(), y.data_ptr(), rows, width)
         return y

@@ -40,6 +40,7 @@ DECODERS_FOR_OPTION = {
     "middle": ("hierarchical",),
     "draft": DECODERS_WITH_A_DRAFT,
     "draft_device": DECODERS_WITH_A_DRAFT,
+    "draft_quantize": DECODERS_WITH_A_DRAFT,
 }
 
 
@@ -114,6 +115,8 @@ def _choose_settings(
         transformers_dtype=args.transformers_dtype,
         llama_servers=[server.name for server in servers],
         chat_template_kwargs=args.chat_template_kwargs,
+        quantize=args.quantize,
+        draft_quantize=args.draft_quantize,
     )
 
 
@@ -142,8 +145,9 @@ def _measure(
 ) -> None:
     """Add a row to `results` for each prompt that it lacks, and save it after each."""
     engines = {server.name: server.describe() for server in servers}
-    drafts = [_load(name, settings.draft_device, settings, "int8") for name in settings.drafts]
-    target = _load(settings.target, settings.target_device, settings)
+    quantize = settings.draft_quantize or "int8"
+    drafts = [_load(name, settings.draft_device, settings, quantize) for name in settings.drafts]
+    target = _load(settings.target, settings.target_device, settings, settings.quantize)
     encoded = encode_prompts(prompts, target, settings.max_new_tokens)
     peer_target = _peer_weights(target, settings)
     peer_draft = _peer_weights(drafts[0], settings) if drafts else None
@@ -179,7 +183,7 @@ def _measure(
                 results.save(path)
 
 
-def _load(name: str, device: str, settings: Settings, quantize: str | None = None) -> Model:
+def _load(name: str, device: str, settings: Settings, quantize: str | None) -> Model:
     return load(
         name,
         device=device,

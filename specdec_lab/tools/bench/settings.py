@@ -36,10 +36,13 @@ class Settings:
     transformers_dtype: str | None
     llama_servers: list[str]  # their names
     chat_template_kwargs: dict[str, Any] | None = None
+    quantize: str | None = None
+    draft_quantize: str | None = None  # None is int8
 
     def record(self) -> dict[str, Any]:
         """As they are stored in the results file."""
         stored = {STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
-        if not self.chat_template_kwargs:
-            del stored["chat_template_kwargs"]
+        for name in "chat_template_kwargs", "quantize", "draft_quantize":
+            if not stored[name]:
+                del stored[name]
         return stored

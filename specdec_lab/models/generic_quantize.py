@@ -1,4 +1,4 @@
-"""int8 matrix products for a draft that runs through transformers on a CPU."""
+"""Quantised matrix products for a model that runs through transformers on a CPU."""
 
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 from specdec_lab.models.kernels.linear import Linear, usable_kernels
 
 
-def use_int8(module: Any) -> int:
-    """Change `module` in place. Returns how many weights are now read as int8: 0 if none can be.
+def quantize_module(module: Any, quantization: str) -> int:
+    """Change `module` in place. Returns how many weights are now quantised: 0 if none can be.
 
     The original weights stay, since a model's code may read them directly.
     """
@@ -23,8 +23,8 @@ def use_int8(module: Any) -> int:
         elif type(part) is Conv1D:  # GPT-2's linear layer, which stores its weight transposed
             matrices[part] = part.weight.detach().T
     widths = {weight.shape[1] for weight in matrices.values()}
-    kernel = usable_kernels(module.device, module.dtype, widths, int8=True)[0]
-    if not kernel.int8:
+    kernel = usable_kernels(module.device, module.dtype, widths, quantization)[0]
+    if not kernel.quantization:
         return 0
     for part, weight in matrices.items():
         bias = None if part.bias is None else part.bias.detach()

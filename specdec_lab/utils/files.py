@@ -2,13 +2,16 @@
 
 import os
 import secrets
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from time import sleep
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries `data/` and `notebooks/` inside the package, and a checkout has them beside it.
 RESOURCES = PACKAGE if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent
 DATA = RESOURCES / "data"
+REPLACE_PAUSES = (0.01, 0.1, 0.5, 1.5)  # seconds
 
 
 def unique_name(stem: str, suffix: str) -> str:
@@ -17,9 +20,15 @@ def unique_name(stem: str, suffix: str) -> str:
 
 
 def can_write(path: Path) -> bool:
-    """Judged by the nearest folder above `path` that exists."""
-    folder = next(filter(Path.exists, path.absolute().parents))
-    return folder.is_dir() and os.access(folder, os.W_OK)
+    """Tried in the nearest folder above `path` that exists: on Windows, `os.access` says yes."""
+    try:
+        folder = next(filter(Path.exists, path.absolute().parents))
+        trial = _partial(folder / path.name)
+        trial.touch()
+        trial.unlink()
+    except (OSError, StopIteration):  # no folder at all exists on a missing drive
+        return False
+    return True
 
 
 def require_new_file(out: Path, new_folders: bool = False, option: str = "--out") -> None:
@@ -31,9 +40,23 @@ def require_new_file(out: Path, new_folders: bool = False, option: str = "--out"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = _partial(path)
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+
+def _replace(source: Path, path: Path) -> None:
+    """Windows refuses while either file is open, and a virus scanner opens each new one briefly."""
+    for pause in REPLACE_PAUSES:
+        with suppress(PermissionError):
+            source.replace(path)
+            return
+        sleep(pause)
+    source.replace(path)

@@ -80,7 +80,9 @@ class Checkpoint:
                 tensor = file.get_tensor(name)
             if tensor.shape != needed[name].shape:
                 raise self._mismatch(name)
-            return tensor
+            # A tensor keeps its own map of the whole file, and Windows reserves memory for each
+            # map. Vectors, such as every layer's norms, are often kept as they are read.
+            return tensor.clone() if tensor.ndim == 1 else tensor
 
         return Weights(needed.keys(), read)
 

@@ -70,6 +70,17 @@ def test_a_file_fits_its_target_in_any_form_and_no_other(method, tmp_path):
             sl.generate(other, PROMPT, drafter=drafter, max_new_tokens=4)
 
 
+def test_a_loaded_network_has_let_go_of_its_file(method, tmp_path):
+    path = tmp_path / "weights.safetensors"
+    network = untrained(method, sl.load(tiny()))
+    network.save(path)
+    loaded = type(network).load(path)
+    with path.open("r+b") as file:
+        file.write(b"\xff" * path.stat().st_size)
+    loaded.check_weights()
+    path.unlink()
+
+
 def test_bad_weights(method, tmp_path):
     target, path = sl.load(tiny()), tmp_path / "weights.safetensors"
     untrained(method, target).save(path)

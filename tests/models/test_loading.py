@@ -1,7 +1,9 @@
 import json
+import sys
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,6 +91,12 @@ def test_too_little_memory(folder, monkeypatch):
         sl.load(folder)
     with pytest.raises(MemoryError, match="cache.*max_new_tokens"):
         sl.stream(model, PROMPT, max_new_tokens=50)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's list of maps")
+def test_the_weights_file_is_not_mapped_once_for_each_layer(folder):
+    model = sl.load(folder, dtype="float32", backend="fast")
+    assert Path("/proc/self/maps").read_bytes().count(bytes(folder)) < model.layer_count
 
 
 @pytest.mark.parametrize("backend", ["fast", "transformers"])

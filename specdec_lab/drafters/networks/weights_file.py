@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from specdec_lab.models.base import Model
@@ -67,7 +67,8 @@ class WeightsFile:
             version = metadata["version"]
             found_method = metadata.get("method", "self")
             if found_method == method and version in READABLE_VERSIONS:
-                return cls(method, _signature(metadata, path), metadata, load_file(path))
+                weights = load(Path(path).read_bytes())  # Windows would lock a mapped file
+                return cls(method, _signature(metadata, path), metadata, weights)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise damaged(path, method, error) from error
         if found_method != method:

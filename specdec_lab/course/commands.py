@@ -2,6 +2,8 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from glob import glob
+from itertools import chain
 from pathlib import Path
 
 from specdec_lab.course.handout import hand_out
@@ -45,7 +47,7 @@ def check(args: Namespace) -> int:
     from specdec_lab.course.marking import mark  # Jupyter is slow to import
 
     all_passed = True
-    for path in args.notebooks:
+    for path in chain.from_iterable(map(_matches, args.notebooks)):
         try:
             marks = mark(path, args.timeout)
         except (ValueError, OSError) as error:  # one bad file must not stop a class's marking
@@ -55,6 +57,14 @@ def check(args: Namespace) -> int:
             print(f"{path}\n{marks}\n", flush=True)
             all_passed &= marks.passed == len(marks.reports)
     return 0 if all_passed else 1
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The shells of Windows pass `*.ipynb` on as it is."""
+    if pattern.exists():
+        return [pattern]
+    names = glob(str(pattern))  # noqa: PTH207 (`Path.glob` refuses an absolute pattern)
+    return sorted(map(Path, names)) or [pattern]
 
 
 COMMANDS = [

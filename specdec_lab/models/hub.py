@@ -36,7 +36,8 @@ def locate(
             raise ValueError(f"{source} is a folder, which has no revisions. Leave revision out.")
         return path
     name = str(source)
-    if not isinstance(source, str) or path.exists() or name.startswith((".", "~", "/")):
+    looks_like_a_path = path.anchor or name.startswith((".", "~")) or "\\" in name
+    if not isinstance(source, str) or path.exists() or looks_like_a_path:
         raise ModelUnavailable(f"{name} is not a folder. Give the folder that holds config.json.")
     if folder := cached(name, revision):
         return folder

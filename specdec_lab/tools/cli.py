@@ -108,7 +108,8 @@ def tune(args: argparse.Namespace) -> None:
     engine = advice.study.plan.engine
     heading = f"The best candidate, for {engine.title} {engine.version}:"
     print(f"{advice}\n\n{heading}\n\n{advice.config(candidate=True)}\n")
-    print(f"To compare it with plain decoding, paste this into a shell:\n\n{advice.comparison()}\n")
+    print("To compare it with plain decoding, paste this into bash or zsh:\n")
+    print(f"{advice.comparison()}\n")
     advice.save(out)
     print(f"Saved {out}, which has the other engines' configurations too.")
 

@@ -194,3 +194,12 @@ def test_check_refuses_what_is_not_a_lesson(content, tmp_path):
     (tmp_path / "x.ipynb").write_text(content)
     with pytest.raises(ValueError, match="not a whole notebook|none of the course's exercises"):
         mark(tmp_path / "x.ipynb", 60)
+
+
+def test_check_expands_a_pattern_that_the_shell_has_not(tmp_path, capsys):
+    paths = [tmp_path / name for name in ("a.ipynb", "b[1].ipynb")]
+    for path in paths:
+        path.touch()
+    assert cli.main(["check", str(tmp_path / "*.ipynb"), str(paths[1])]) == 1
+    named = re.findall("specdec-lab: (.*) is not a whole", capsys.readouterr().err)
+    assert named == [str(path) for path in (*paths, paths[1])]

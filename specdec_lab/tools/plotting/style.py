@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from io import BytesIO
+from pathlib import PureWindowsPath
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -112,8 +113,8 @@ def draw_arrow(axes: Axes, start: Point, end: Point, color: str = GREY, **style:
 
 
 def short_name(model_name: str) -> str:
-    """A Hugging Face model's name without its owner."""
-    return model_name.split("/")[-1]
+    """A Hugging Face model's name without its owner, or the last part of a folder's path."""
+    return PureWindowsPath(model_name).name or model_name  # it splits at either kind of slash
 
 
 def literal(text: str) -> str:

@@ -65,7 +65,7 @@ def page(advice: Advice) -> str:
         _tag("pre", advice.config(candidate=True)),
         _tag("p", "The same choice on other engines, which were not tuned for:"),
         *other_engines,
-        _tag("p", "To compare it with plain decoding, paste this into a shell:"),
+        _tag("p", "To compare it with plain decoding, paste this into bash or zsh:"),
         _tag("pre", advice.comparison()),
         _tag("h2", "What was tried"),
         f'<img alt="The speed-up of each drafter at each K" src="data:image/png;base64,{image}">',

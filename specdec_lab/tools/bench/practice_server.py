@@ -4,8 +4,10 @@ import json
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from queue import Empty, SimpleQueue
+from socket import SOMAXCONN
+from socketserver import ThreadingTCPServer
 from typing import Any
 
 from specdec_lab.batching import Job, schedule
@@ -18,6 +20,13 @@ from specdec_lab.utils.checks import whole_number
 SAMPLING_FIELDS = ("temperature", "top_p", "seed")
 
 Outbox = SimpleQueue[Step | Exception]  # one request's steps, on their way to its client
+
+
+class _Server(ThreadingTCPServer):
+    """Unlike an `HTTPServer`, it does not look up its own name, which can stall on macOS."""
+
+    daemon_threads = True
+    request_queue_size = SOMAXCONN  # the default is 5, and Windows refuses any more connections
 
 
 class _Engine:
@@ -79,11 +88,11 @@ def practice_server(
         def log_message(self, *_: Any) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         threading.Thread(target=engine.run, daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
             engine.closed = True

@@ -12,6 +12,7 @@ from __future__ import annotations  # so that an old Python gets as far as being
 
 import hashlib
 import os
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STAMP = VENV / "course-install.txt"
 UNFINISHED = "unfinished"
+LONGEST_PATH = 192  # inside .venv on Windows: one of the licences in a CUDA build of torch
 ENOUGH_FOR_GPU = ("torch", "transformers", "matplotlib", "pytest")
 LINT_IMPORTS = "from importlinter.cli import lint_imports; exit(lint_imports(no_logo=True))"
 SLOW_IMPORTS = "import scipy.stats, matplotlib.pyplot; from transformers import LlamaModel"
@@ -88,9 +90,24 @@ def set_up() -> None:
         ours = last is not None and Path(sys.prefix).resolve() != VENV
         run("-m", "venv", *(["--clear"] if ours else []), VENV, python=sys.executable)
     STAMP.write_text(UNFINISHED)
+    if platform.system() == "Windows":
+        require_room_for_paths()
     constraints = "constraints.txt" if build == torch_builds.DEFAULT else install_torch(build)
     run("-m", "pip", "install", "--no-compile", "-c", constraints, "-e", ".[lab,dev]")
     STAMP.write_text(wanted_stamp())
+
+
+def require_room_for_paths() -> None:
+    """By default a path on Windows has at most 259 characters, and pip would fail halfway."""
+    trial = VENV / ("x" * LONGEST_PATH)
+    try:
+        trial.touch()
+    except OSError:
+        raise SystemExit(
+            "The path of this folder is too long to install torch in. Move the folder to a short "
+            r"one, such as C:\specdec-lab, or enable long paths in Windows."
+        ) from None
+    trial.unlink()
 
 
 def install_torch(build: torch_builds.Build) -> Path:

@@ -53,6 +53,17 @@ def test_it_installs_once_and_again_when_the_pins_change(commands):
     assert modules(commands) == ["pip", "scripts.refresh"]
 
 
+def test_too_long_a_path_on_windows_is_refused_before_any_download(commands, monkeypatch):
+    monkeypatch.setattr(course.platform, "system", lambda: "Windows")
+    monkeypatch.setattr(course, "LONGEST_PATH", 300)
+    with pytest.raises(SystemExit, match="too long"):
+        course.main([])
+    assert modules(commands) == ["venv"]
+    monkeypatch.setattr(course, "LONGEST_PATH", 20)
+    course.main([])
+    assert list(course.VENV.iterdir()) == [course.STAMP]
+
+
 def test_an_interrupted_install_starts_afresh(commands, monkeypatch):
     run = course.run
 

@@ -1,6 +1,7 @@
 """A description of this machine, for lesson 00 and the benchmark, and its peak memory use."""
 
 import platform
+import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
@@ -42,6 +43,9 @@ def _version(package: str) -> str:
 
 
 def _processor_name() -> str:
+    if sys.platform == "darwin":  # where `platform` says only "arm"
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, encoding="utf-8").strip()
     with suppress(OSError, KeyError):
         return _proc_field("/proc/cpuinfo", "model name")
     return platform.processor() or platform.machine()

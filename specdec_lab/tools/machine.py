@@ -53,7 +53,7 @@ def _processor_name() -> str:
 
 def _proc_field(path: str, name: str) -> str:
     """The first value of a field, in one of Linux's files of "name: value" lines."""
-    for line in Path(path).read_text().splitlines():
+    for line in Path(path).read_text(encoding="utf-8").splitlines():
         key, _, value = line.partition(":")
         if key.strip() == name:
             return value.strip()
@@ -66,7 +66,7 @@ def reset_peak_memory(device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
     else:
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")  # 5 resets the peak resident size
+            Path("/proc/self/clear_refs").write_bytes(b"5")  # 5 resets the peak resident size
 
 
 def peak_memory(device: torch.device) -> int:

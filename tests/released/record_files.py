@@ -58,9 +58,9 @@ drafted = {}
 for method, drafter in drafters.items():
     run = sl.generate(target, "Hello", drafter=drafter, max_new_tokens=8, eos_token_id=None)
     drafted[method] = [[verdict.token, verdict.q] for verdict in run.steps[1].verdicts]
-Path("first_drafts.json").write_text(json.dumps(drafted) + "\n")
+Path("first_drafts.json").write_text(json.dumps(drafted) + "\n", encoding="utf-8")
 
-Path("prompts.txt").write_text("Hello\nGoodbye\n")
+Path("prompts.txt").write_text("Hello\nGoodbye\n", encoding="utf-8")
 few = ["--prompts", "prompts.txt", "--max-new-tokens", "8"]
 main(
     ["bench", "--target", "target", "--draft", "target", "--no-peers", *few, "--out", "bench.json"]
@@ -69,7 +69,9 @@ Path("bench.png").unlink()
 with practice_server(target) as address:
     main(["bench", "--server", f"plain={address}", "--completions", *few, "--out", "server.json"])
 
-Path("recordings.json").write_text(dump_recordings([record(target, target, "Hello", 1.0, 6)]))
+Path("recordings.json").write_text(
+    dump_recordings([record(target, target, "Hello", 1.0, 6)]), encoding="utf-8"
+)
 
 # A lesson of one cell stands for the released ones, which are large.
 lesson = Path("00_start_here.ipynb")

@@ -90,7 +90,7 @@ NOTEBOOKS = list(notebook_code())
 WORDS_USED = {
     node.attr for code in NOTEBOOKS for node in ast.walk(code) if isinstance(node, ast.Attribute)
 }
-WORDS_USED |= set(re.findall(r"`(\w+)", Path("docs/api.md").read_text()))
+WORDS_USED |= set(re.findall(r"`(\w+)", Path("docs/api.md").read_text(encoding="utf-8")))
 
 paths = {f"specdec_lab:{name}" for name in specdec_lab.__all__}
 paths |= {*defined_in("specdec_lab.theory"), *defined_in("specdec_lab.costs"), *ALSO_PUBLIC}

@@ -30,7 +30,7 @@ def in_a_copy_of_the_files(tmp_path, monkeypatch):
 
 
 def read_json(name):
-    return json.loads(Path(name).read_text())
+    return json.loads(Path(name).read_text(encoding="utf-8"))
 
 
 def holds(new, old):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-import torch._dynamo  # it looks at torch.cuda when first imported, and must see the real one
+import torch._dynamo  # noqa: F401 (it looks at torch.cuda when first imported, and must see the real one)
 import transformers.modeling_utils  # noqa: F401  (and so does this)
 
 from tests.stand_in.card import Card, DeviceFault

@@ -34,7 +34,7 @@ class Unfinished(sl.Drafter): ...
 
 @pytest.fixture
 def line(arguments, monkeypatch):
-    Path("mine.py").write_text(MINE)
+    Path("mine.py").write_text(MINE, encoding="utf-8")
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield [*arguments, "--no-peers", "--out", "r.json"]
     sys.modules.pop("mine", None)
@@ -42,7 +42,7 @@ def line(arguments, monkeypatch):
 
 def test_own_classes_are_timed_with_and_without_a_draft(line):
     assert cli.main([*line, "--methods", "mine.py:Repeat", "mine:WithDraft"]) == 0
-    overall = json.loads(Path("r.json").read_text())["overall"]
+    overall = json.loads(Path("r.json").read_text(encoding="utf-8"))["overall"]
     assert overall["mine.py:Repeat"]["identical"] == overall["mine:WithDraft"]["identical"] == 2
     assert overall["mine:WithDraft"]["tokens_per_pass"] > 2
 

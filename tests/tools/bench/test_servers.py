@@ -95,10 +95,10 @@ def server(tmp_path, monkeypatch):
             pass
 
     def bench(prompts, *options):
-        Path("p.txt").write_text("\n".join(prompts))
+        Path("p.txt").write_text("\n".join(prompts), encoding="utf-8")
         files = ["--prompts", "p.txt", "--out", "r.json"]
         status = cli.main(["bench", "--server", f"a={stand_in.url}/v1/", *files, *options])
-        saved = Path("r.json").exists() and json.loads(Path("r.json").read_text())
+        saved = Path("r.json").exists() and json.loads(Path("r.json").read_text(encoding="utf-8"))
         return status, saved and saved["servers"]["a"]
 
     monkeypatch.chdir(tmp_path)

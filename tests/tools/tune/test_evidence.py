@@ -93,7 +93,8 @@ def test_a_readers_own_drafter_can_win(folders, clock, tmp_path, monkeypatch):
     Path("longer.py").write_text(
         "import specdec_lab as sl\n"
         "class Longer(sl.ModelDrafter):\n"
-        "    def __init__(self, draft): super().__init__(draft, k=14)\n"
+        "    def __init__(self, draft): super().__init__(draft, k=14)\n",
+        encoding="utf-8",
     )
     clock.draft_seconds = 0.001
     advice = tune(folders, "twin", drafters=["longer:Longer"], max_new_tokens=31)

@@ -167,7 +167,7 @@ def test_a_target_that_cannot_be_loaded_is_sent_to_bench(folders, monkeypatch):
 def test_the_command_and_its_report(folders, clock, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rows = [f"<script>;{prompt}" for prompt in PROMPTS]
-    Path("p.csv").write_text("\n".join(["Task;Prompt", *rows]))
+    Path("p.csv").write_text("\n".join(["Task;Prompt", *rows]), encoding="utf-8")
     line = ["tune", "--target", folders.target, "--draft", folders.good, "--prompts", "p.csv"]
     line += ["--engine", "vLLM", "--max-new-tokens", "16", "--out", "r.html"]
     assert cli.main(line) == 0

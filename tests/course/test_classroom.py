@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 
 import nbformat
 import pytest
@@ -86,7 +87,10 @@ def test_init_never_writes_through_a_symbolic_link(exists, tmp_path):
     elsewhere = link.rename(tmp_path / "elsewhere.ipynb")
     if not exists:
         elsewhere.unlink()
-    link.symlink_to(elsewhere)
+    with suppress(OSError):
+        link.symlink_to(elsewhere)
+    if not link.is_symlink():
+        pytest.skip("Windows makes symbolic links only in developer mode")
     assert cli.main(["init", str(folder), "--student"]) == 0
     assert link.is_symlink() and elsewhere.exists() == exists
     assert not exists or elsewhere.read_bytes() == NOTEBOOKS[0].read_bytes()

@@ -119,7 +119,8 @@ class MostlyRight(sl.Drafter):
 def row_for(model_type):
     """Load the family from a folder, as a reader would, and hold it against transformers."""
     source = tiny_of(model_type)
-    with TemporaryDirectory() as folder:
+    # Windows cannot delete the weights file while the model has it mapped.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         source.save_pretrained(folder)
         model = sl.load(folder)
         expected = reference(source, PROMPT, 24)

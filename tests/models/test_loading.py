@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import threading
 from functools import partial
@@ -174,7 +175,7 @@ def test_a_cached_model_needs_no_network(monkeypatch):
 def test_a_file_that_is_cut_short_is_named(folder, name):
     path = folder / name
     path.write_bytes(path.read_bytes()[:20])
-    with pytest.raises(ValueError, match=f"(?s){folder}.*{name}.*again"):
+    with pytest.raises(ValueError, match=f"(?s){re.escape(str(folder))}.*{name}.*again"):
         sl.load(folder)
 
 

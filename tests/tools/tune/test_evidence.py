@@ -13,6 +13,7 @@ from specdec_lab.tools.tune.cost_model import Speedup
 from specdec_lab.tools.tune.engines import ENGINES
 from specdec_lab.tools.tune.notes import notes_on_the_plan
 from tests.models.families import tiny_of
+from tests.shell import require_bash
 from tests.tiny import tiny
 from tests.tiny_tokenizers import byte_level, sentencepiece
 from tests.tools.tune.test_tune import PROMPTS, tune
@@ -54,6 +55,7 @@ def test_an_engine_that_was_not_run_gets_a_range_and_no_single_figure(folders, c
 
 
 def test_the_comparison_runs_in_a_shell(folders, clock, tmp_path):
+    require_bash()
     prompts = tmp_path / "my prompts.txt"
     prompts.write_text("\n".join(PROMPTS[:2]))
     advice = tune(folders, "good", engine="vllm", prompts=prompts, temperature=0.5)

@@ -1,7 +1,6 @@
 """Shell commands go through a real shell, and Python ones are run."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -11,6 +10,7 @@ from specdec_lab.tools.sampling_options import Sampling
 from specdec_lab.tools.tune.engines import ENGINES, Setting
 from specdec_lab.tools.tune.export import Export
 from specdec_lab.tools.tune.plan import Plan
+from tests.shell import require_bash
 
 
 def exported(engine, target, draft, temperature=0.0, gpus=1, nodes=1, concurrency=1, tokens=12):
@@ -33,8 +33,7 @@ def exported(engine, target, draft, temperature=0.0, gpus=1, nodes=1, concurrenc
 
 def commands(script, tmp_path):
     """The arguments that each program would get."""
-    if not shutil.which("bash"):
-        pytest.skip("no bash")
+    require_bash()
     stubs = [
         f"{program}() {{ printf '%s\\0' \"$@\"; echo; }}"
         for program in ("vllm", "sglang", "llama-server", "python")

@@ -20,6 +20,14 @@ from specdec_lab.models.kernels.instruction_sets import InstructionSet
 SOURCES = Path(__file__).with_name("c")
 FLAGS = ["-O3", "-g0", "-shared", "-fPIC", "-fvisibility=hidden"]
 FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fwrapv"]
+if sys.platform == "win32":  # `c/windows.c` says why
+    FLAGS += [
+        "-nostdlib",
+        "-rtlib=compiler-rt",
+        "-ffreestanding",
+        "-fbuiltin",
+        "-fno-stack-protector",
+    ]
 SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 

@@ -101,6 +101,9 @@ def open_library(path: Path) -> Any:
         function.argtypes = arguments
         function.restype = c_int64
     loaded.borrow_threads(*_torch_threads())
+    if sys.platform == "win32":
+        system = ctypes.CDLL("ucrtbase")
+        loaded.borrow_c_library(system.malloc, system.free, system.memmove, system.memset)
     return loaded
 
 

@@ -3,9 +3,14 @@
  * Every kernel is batch-invariant: a token's result does not depend on the other tokens in its
  * pass, or on the number of threads.
  */
+#include <stddef.h>
 #include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+
+/* All that is used of the C library. On Windows there are no headers: see `windows.c`. */
+void *malloc(size_t);
+void free(void *);
+void *memcpy(void *restrict, const void *restrict, size_t);
+void *memset(void *, int, size_t);
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)

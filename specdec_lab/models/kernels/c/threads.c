@@ -12,7 +12,7 @@ typedef void GompParallel(void (*)(void *), void *, unsigned, unsigned);
 
 static TorchParallelFor *torch_parallel_for;
 static GompParallel *gomp_parallel;
-static _Thread_local int64_t threads = 1; /* torch's count is also one for each Python thread */
+static int64_t threads = 1; /* any number gives the same results */
 
 EXPORT void borrow_threads(TorchParallelFor *from_torch, GompParallel *from_openmp) {
     torch_parallel_for = from_torch;

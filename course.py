@@ -119,7 +119,8 @@ def install_torch(build: torch_builds.Build) -> Path:
         remedy = "Check the network. To do without the GPU, set SPECDEC_DEVICE=cpu."
         raise SystemExit(f"{failure}\n{remedy}" if build.cuda else failure.code) from None
     pins = (ROOT / "constraints.txt").read_text().splitlines()
-    others = [pin for pin in pins if not pin.startswith("torch==")]
+    # A Mac that is too old for the pinned torch may be too old for the pinned compiler.
+    others = [pin for pin in pins if not pin.startswith(("torch==", "ziglang=="))]
     path = VENV / "constraints.txt"
     path.write_text("\n".join([*others, build.requirement, ""]))
     return path

@@ -173,12 +173,32 @@ def record_other_tokenizer(_: sl.Model) -> None:
     print(report(rows))
 
 
+def record_quantized(draft: sl.Model) -> None:
+    """A row's task is the target's format. The formats take turns, prompt by prompt."""
+    targets = {
+        quantize or "bfloat16": sl.load(LARGEST, quantize=quantize)
+        for quantize in (None, "int8", "int4")
+    }
+    contenders = {}
+    for weights, target in targets.items():
+        auto = sl.make_drafter("auto", target, drafts=[draft])
+        drafters = {"plain": None, "K = 4": sl.ModelDrafter(draft, 4), "auto": auto}
+        contenders[weights] = ours(target, drafters)
+    rows = [
+        (weights, contender(draft.encode(text), NEW_TOKENS))
+        for _, text in course_prompts()[:TASKS]
+        for weights, contender in contenders.items()
+    ]
+    save("quantized-1.7b", targets["bfloat16"], rows)
+
+
 RECORDERS = {
     "self-drafts": record_self_drafts,
     "drafts": record_draft_models,
     "batches": record_batches,
     "grammars": record_grammars,
     "other-tokenizer": record_other_tokenizer,
+    "quantized": record_quantized,
 }
 
 if __name__ == "__main__":

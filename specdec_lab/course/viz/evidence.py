@@ -19,6 +19,7 @@ RECORDINGS = (
     "methods-1.7b",
     "methods-360m",
     "other-tokenizer-1.7b",
+    "quantized-1.7b",
 )
 BARS_X = 352
 BARS_WIDTH = 220

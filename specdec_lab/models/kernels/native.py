@@ -18,8 +18,6 @@ from specdec_lab.models.kernels import build, instruction_sets
 from specdec_lab.models.kernels.instruction_sets import InstructionSet
 from specdec_lab.utils.files import can_write
 
-TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
@@ -109,8 +107,8 @@ def open_library(path: Path) -> Any:
 
 def _torch_threads() -> list[Any]:
     """The two functions through which `c/threads.c` can use torch's threads. One may be None."""
-    name = TORCH_LIBRARY.get(sys.platform, "libtorch_cpu.so")
-    torch_library = ctypes.CDLL(name)  # torch has loaded it, so its name alone finds it
+    # Windows finds a loaded DLL by its name. Elsewhere a look-up covers a library's dependencies.
+    torch_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
     found = [getattr(torch_library, name, None) for name in ("torch_parallel_for", "GOMP_parallel")]
     if not any(found):
         raise OSError("on this system they need torch 2.10 or newer")

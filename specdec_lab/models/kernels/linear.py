@@ -104,6 +104,19 @@ class PanelInt8Linear(PanelLinear):
     bits = 8
 
 
+class PerChannelInt8Linear(Linear):
+    """One scale for each output. A learned drafter's seeded samples depend on this rounding."""
+
+    quantization = "int8"
+
+    def _store(self, weight: Tensor) -> None:
+        integers, self.scales = quantize(weight)
+        self.panels = Panels(integers, bits=8)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return self.panels.multiply(x) * self.scales
+
+
 class PanelInt4Linear(PanelLinear):
     label = "panel-packed int4 weights"
     quantization = "int4"

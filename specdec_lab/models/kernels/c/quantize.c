@@ -55,11 +55,18 @@ static Floats searched_scale(const Floats *weights, int64_t count, float limit, 
     return best;
 }
 
+/* Weights that are int8 already stay as they are. */
+static Floats int8_scale(const Floats *weights, int64_t count) {
+    Ints is_int8 = repeated(-1);
+    EACH(i, count) is_int8 &= weights[i] == clamped_steps(weights[i], 128);
+    return choose(is_int8, (Floats){0} + 1, searched_scale(weights, count, 128, 3));
+}
+
 INLINE Floats block_scale(Format format, const Floats *weights) {
     int64_t count = block_inputs(format);
     Floats scale = (Floats){0} + 1;
     if (format == INT4) scale = searched_scale(weights, count, 8, 9);
-    if (format == INT8) scale = searched_scale(weights, count, 128, 3);
+    if (format == INT8) scale = int8_scale(weights, count);
     if (format == INT16) scale = int16_scale(weights, count);
     EACH(i, count) scale += 0 * weights[i]; /* so that a NaN or an infinity shows in the logits */
     return nearest_bf16(scale);

@@ -1,9 +1,11 @@
 """What a drafter is told, and what it hands back."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -141,3 +143,25 @@ class Drafter(ABC):
 
     def finish(self, context: Context) -> None:  # noqa: B027
         """Learn how the sequence ended: `context.tokens` is the prompt and the whole answer."""
+
+    def snapshot(self) -> Self:
+        """A copy that can learn from its requests without changing this drafter.
+
+        Its lists, dicts, sets and inner drafters are its own, and other objects are shared. So
+        override this if you keep what you learn in a class of your own.
+        """
+        fresh = copy.copy(self)
+        vars(fresh).update(_snapshot(vars(self)))
+        return fresh
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Drafter):
+        return value.snapshot()
+    if not isinstance(value, dict | list | deque | set):
+        return value
+    fresh = copy.copy(value)
+    if not isinstance(fresh, set):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            fresh[key] = _snapshot(item)
+    return fresh

@@ -11,7 +11,15 @@ from specdec_lab.grammar import GrammarSource
 from specdec_lab.models.base import Model, require_model
 from specdec_lab.models.cache import Batch
 from specdec_lab.models.prompts import Prompt
-from specdec_lab.options import EndTokens, GenerationOptions, StopStrings, Verification, prepare
+from specdec_lab.options import (
+    NEW_TOKENS,
+    EndTokens,
+    GenerationOptions,
+    Penalty,
+    StopStrings,
+    Verification,
+    prepare,
+)
 from specdec_lab.trace import Run, Step
 from specdec_lab.utils.checks import whole_number
 
@@ -24,14 +32,14 @@ def generate(
     prompt: Prompt,
     *,
     drafter: Drafter | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: int = NEW_TOKENS,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    repetition_penalty: float | None = None,
+    repetition_penalty: Penalty = "model",
     seed: int | None = None,
     eos_token_id: EndTokens = "model",
-    stop: StopStrings = (),
+    stop: StopStrings = None,
     chat: bool = True,
     verification: Verification = "token",
     grammar: GrammarSource | None = None,
@@ -39,7 +47,8 @@ def generate(
     """Decode from `target` to the end, and return the run.
 
     `prompt` is text, chat messages or token ids. Without a `drafter` this is plain decoding.
-    Temperature 0 is greedy. `eos_token_id` defaults to the model's end tokens; None has none.
+    Temperature 0 is greedy. `repetition_penalty`, `eos_token_id` and `stop` default to those in
+    the model's generation config. None turns the first two off, and () the third.
     The text ends just before a `stop` string, and the ids with the token that completed it.
     `verification="block"` accepts a little more of a sampled chain, and is lossless too.
     A `LossyRule` there accepts more still, but changes the text, and the run is marked `lossy`.
@@ -67,14 +76,14 @@ def stream(
     prompt: Prompt,
     *,
     drafter: Drafter | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: int = NEW_TOKENS,
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    repetition_penalty: float | None = None,
+    repetition_penalty: Penalty = "model",
     seed: int | None = None,
     eos_token_id: EndTokens = "model",
-    stop: StopStrings = (),
+    stop: StopStrings = None,
     chat: bool = True,
     verification: Verification = "token",
     grammar: GrammarSource | None = None,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Union
 from specdec_lab.matcher import Matcher
 from specdec_lab.models.base import Model
 from specdec_lab.schema import GrammarWarning, schema_text
+from specdec_lab.utils.checks import flag
 
 if TYPE_CHECKING:  # llguidance is imported where it is used, so all else works without it
     from llguidance import LLTokenizer
@@ -30,8 +31,7 @@ class Grammar:
     ) -> None:
         from llguidance import LLMatcher, regex_to_lark
 
-        if not isinstance(fast_path, bool):
-            raise TypeError(f"fast_path must be True or False, but got {fast_path!r}.")
+        self.fast_path = flag("fast_path", fast_path)
         if isinstance(source, Mapping) or isinstance(source, str) and source.lstrip()[:1] == "{":
             self._kind = "JSON Schema"
             rule = f"%json {schema_text(source)}"
@@ -39,7 +39,6 @@ class Grammar:
             self._kind = "regular expression"
             _warn_if_schema_without_brace(source)
             rule = f"/{regex_to_lark(_pattern(source), 'd')}/"
-        self.fast_path = fast_path
         self.lark = f"{EVERY_SPELLING}\nstart: {rule}"
         # A warning means that something would be ignored, and the output might not validate.
         _, problems = LLMatcher.validate_grammar_with_warnings(self.lark)
@@ -94,12 +93,29 @@ def _pattern(source: object) -> str:
 @lru_cache(4)
 def _vocabulary(tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> "LLTokenizer":
     """Every token's bytes, in a trie. That takes about a second to build."""
+    from llguidance import LLTokenizer, TokenizerWrapper
     from llguidance.hf import from_tokenizer
 
+    size = max(size, len(tokenizer))
     try:
-        return from_tokenizer(tokenizer, max(size, len(tokenizer)), list(end_tokens))
+        vocabulary = from_tokenizer(tokenizer, size, list(end_tokens))
     except ValueError as error:
         raise ValueError(
             f"A grammar cannot read this tokenizer ({error}). Use a model whose tokens are made of "
             "bytes, such as SmolLM2, Llama or Qwen."
         ) from error
+    # llguidance takes every added token in angle brackets for a special one, which is never text.
+    ordinary = {
+        token for token, added in tokenizer.added_tokens_decoder.items() if not added.special
+    }
+    if not any(map(vocabulary.is_special_token, ordinary)):
+        return vocabulary
+
+    class Corrected:
+        eos_token_id = end_tokens[0]
+        bos_token_id = None
+        tokens = [vocabulary.decode_bytes([token]) for token in range(size)]
+        special_token_ids = [*filter(vocabulary.is_special_token, {*range(size)} - ordinary)]
+        __call__ = staticmethod(vocabulary.tokenize_bytes)
+
+    return LLTokenizer(TokenizerWrapper(Corrected()), size, list(end_tokens))

@@ -1,23 +1,28 @@
 """The options of one generation, and how they are checked and turned into a job to schedule."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from specdec_lab.batching import Job
-from specdec_lab.decode import decode
+from specdec_lab.decode import Decoding, decode
 from specdec_lab.draft import Context, Drafter, Load
 from specdec_lab.grammar import Grammar, GrammarSource
 from specdec_lab.models.base import Model, require_model
 from specdec_lab.models.continuation import anchor_token
+from specdec_lab.models.generation_config import logits_processor
 from specdec_lab.models.prompts import Prompt
 from specdec_lab.sampling import Sampler
+from specdec_lab.schema import GrammarWarning
 from specdec_lab.stopping import Transcript
 from specdec_lab.utils.checks import token_ids, whole_number
 from specdec_lab.verify_lossy import LossyRule
 
+NEW_TOKENS = 128
 EndTokens = int | Sequence[int] | None | Literal["model"]
+Penalty = float | None | Literal["model"]
 StopStrings = str | Sequence[str] | None
 Verification = Literal["token", "block"] | LossyRule
 
@@ -27,14 +32,14 @@ class GenerationOptions:
     """The keyword arguments of `generate`, whose docstring explains them."""
 
     drafter: Drafter | None = None
-    max_new_tokens: int = 128
+    max_new_tokens: int = NEW_TOKENS
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: Penalty = "model"
     seed: int | None = None
     eos_token_id: EndTokens = "model"
-    stop: StopStrings = ()
+    stop: StopStrings = None
     chat: bool = True
     verification: Verification = "token"
     grammar: GrammarSource | None = None
@@ -49,9 +54,10 @@ def prepare(
     """
     require_model("target", target)
     _check_method(options)
-    sampler = Sampler(
-        options.temperature, options.top_k, options.top_p, options.repetition_penalty, options.seed
-    )
+    penalty = options.repetition_penalty
+    if isinstance(penalty, str) and penalty == "model":
+        penalty = getattr(target.generation_config, "repetition_penalty", None)
+    sampler = Sampler(options.temperature, options.top_k, options.top_p, penalty, options.seed)
     max_new_tokens = whole_number("max_new_tokens", options.max_new_tokens)
     end_tokens = _end_tokens(target, options.eos_token_id)
     stop_strings = _stop_strings(target, options.stop)
@@ -68,6 +74,11 @@ def prepare(
             end_tokens = _end_tokens(target, getattr(target.tokenizer, "eos_token_id", None))
         grammar = grammar if isinstance(grammar, Grammar) else Grammar(grammar)
         sampler.matcher = grammar.matcher(target, len(tokens), end_tokens)
+    if target.needs_processors:
+        sampler.processor = logits_processor(
+            target, tokens, max_new_tokens, end_tokens, sampler.repetition_penalty
+        )
+        sampler.repetition_penalty = 1.0  # it has its place among the processors
     load.batch.longest = max(load.batch.longest, max_length)
 
     rule = options.verification
@@ -94,9 +105,23 @@ def prepare(
             # A tokenizer may drop a text's leading space, and a grammar has counted that space.
             before=[anchor_token(target.tokenizer)] if sampler.matcher else [],
         )
-        return Job(decode(context, options.drafter, transcript), context.cache)
+        decoding = decode(context, options.drafter, transcript)
+        if sampler.matcher and max_new_tokens == NEW_TOKENS:
+            decoding = _warn_if_cut_off(decoding, transcript)
+        return Job(decoding, context.cache)
 
     return start
+
+
+def _warn_if_cut_off(decoding: Decoding, transcript: Transcript) -> Decoding:
+    yield from decoding
+    if transcript.finish_reason == "length":
+        warnings.warn(
+            f"The text reached the default length of {NEW_TOKENS} tokens before its grammar had "
+            "ended, so it may not match. Raise max_new_tokens.",
+            GrammarWarning,
+            stacklevel=2,
+        )
 
 
 def _check_method(options: GenerationOptions) -> None:
@@ -121,6 +146,8 @@ def _end_tokens(target: Model, given: object) -> Sequence[int]:
 
 
 def _stop_strings(target: Model, given: object) -> list[str]:
+    if given is None:
+        given = getattr(target.generation_config, "stop_strings", None)
     strings = _as_list(given)
     if not all(isinstance(string, str) for string in strings):
         raise TypeError("stop takes a string or a list of strings. For ids, use eos_token_id.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from specdec_lab.matcher import Matcher
 from specdec_lab.models.device.transfer import upload
 from specdec_lab.models.device.uniforms import Uniforms
+from specdec_lab.models.generation_config import Processor
 from specdec_lab.utils.checks import real_number, whole_number
 
 
@@ -16,10 +17,11 @@ class Sampler:
     """One sequence's sampling settings and its own random numbers.
 
     The settings mean what they mean in transformers, and apply in the same order. None is off.
-    A grammar's mask comes before them all.
+    A grammar's mask comes before them all, and only the `processor` before that.
     """
 
     matcher: Matcher | None = None  # the sequence's place in its grammar, if it has one
+    processor: Processor | None = None  # for the rarer settings of a model's generation config
 
     def __init__(
         self,
@@ -41,15 +43,24 @@ class Sampler:
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def reads_tokens_on_host(self) -> bool:
+        """Must the host see each draft token before the next position's distribution is known?"""
+        return bool(self.matcher or self.processor)
+
+    def constrain(self, logits: Tensor, history: Sequence[int]) -> Tensor:
+        """The logits (vocab,) after the processor and the grammar's mask."""
+        if self.processor:
+            logits = self.processor(logits, history)
+        return self.matcher.apply(logits, history) if self.matcher else logits
+
     def probs(self, logits: Tensor, history: Sequence[int] = ()) -> Tensor:
         """The distribution (vocab,) of the token after `history`, from that position's logits.
 
         Greedy decoding needs only the argmax, so there it is left at temperature 1 and unfiltered:
         a trace can then show how sure each model was.
         """
-        if self.matcher:
-            logits = self.matcher.apply(logits, history)
-        return self._processed(logits, history)
+        return self._processed(self.constrain(logits, history), history)
 
     def draw(self, logits: Tensor, history: Sequence[int]) -> tuple[int, Tensor]:
         """A token with the distribution `probs`, and the distribution that it was picked from.
@@ -58,7 +69,7 @@ class Sampler:
         and top-p would keep other tokens after the mask than before it, so they cannot take it.
         """
         truncated = not self.greedy and (self.top_k or self.top_p < 1)
-        if self.matcher and self.matcher.fast_path and not truncated:
+        if self.matcher and self.matcher.fast_path and not (truncated or self.processor):
             unmasked = self._processed(logits, history)
             token = self.pick(unmasked)
             if self.matcher.allows(history, token):

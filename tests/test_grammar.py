@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import re
@@ -14,7 +15,7 @@ from specdec_lab.models.sources import load_tokenizer
 from specdec_lab.tools.profiles import SMALLEST
 from tests.lossless.test_grammars import PIECES, SCHEMA, byte_models
 from tests.tiny import linear_costs, tiny
-from tests.tiny_tokenizers import sentencepiece
+from tests.tiny_tokenizers import byte_level, sentencepiece
 
 RECORD = {
     "type": "object",
@@ -208,3 +209,22 @@ def test_a_schema_that_is_too_deep_is_told_the_limit():
     for depth in 200, 700:
         with pytest.raises(ValueError, match="nested too deeply. The limit is 125"):
             sl.Grammar(nested(depth))
+
+
+def test_an_added_token_is_text_unless_it_is_special():
+    tokenizer = copy.deepcopy(byte_level())
+    tokenizer.add_tokens(["<think>"])
+    think, end = tokenizer.convert_tokens_to_ids(["<think>", "<|end|>"])
+    target = sl.load(tiny(vocab_size=272), tokenizer=tokenizer)
+    matcher = sl.Grammar("<think>[a-z]").matcher(target, 0, [end])
+    letter = tokenizer.encode("a")[0]
+    assert matcher.mask([])[think] and matcher.forced([]) == [think]
+    assert matcher.mask([think, letter]).nonzero().tolist() == [[end]]
+    anything = sl.Grammar(".+").matcher(target, 0, [letter]).mask([])
+    assert anything[think] and not anything[end] and not anything[len(tokenizer) :].any()
+
+
+def test_a_text_that_the_default_length_cuts_off_is_warned_of():
+    target = sl.load(tiny(vocab_size=272, max_position_embeddings=256), tokenizer=byte_level())
+    with pytest.warns(GrammarWarning, match="default length of 128.*Raise max_new_tokens"):
+        sl.generate(target, [1], grammar="[a-z]{400}")

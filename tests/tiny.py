@@ -118,3 +118,8 @@ class TreeDrafter(sl.Drafter):
                 token = sampler.pick(q) if self.sampled else int(q.topk(2).indices[rank])
                 node = draft.add(token, q if self.sampled else None, parent=parent)
                 self.grow(draft, node, [*history, token], sampler, depth - 1)
+
+
+def zero_the_second_half(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))

@@ -23,9 +23,9 @@ def distributions(
     the device, give its tokens (k,) as `pending` instead: the last position follows all of them.
     """
     sampler = context.sampler
-    if matcher := sampler.matcher:
+    if sampler.reads_tokens_on_host:
         rows = zip(logits, paths, strict=True)
-        logits = torch.stack([matcher.apply(row, context.tokens + path) for row, path in rows])
+        logits = torch.stack([sampler.constrain(row, context.tokens + path) for row, path in rows])
     if (penalty := sampler.repetition_penalty) != 1:
         penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
         seen = _seen_tokens(logits, context.tokens, paths, pending)

@@ -26,6 +26,7 @@ from specdec_lab.drafters.self_draft import AdapterDrafter, SelfDrafter
 from specdec_lab.drafters.suffix import SuffixDrafter
 from specdec_lab.drafters.tree import TreeDrafter
 from specdec_lab.models.base import Model, require_model
+from specdec_lab.utils.checks import flag
 
 __all__ = [
     "ANY_TOKENIZER",
@@ -100,20 +101,23 @@ def make_drafter(
     if k is not None:
         options["k"] = k if method == "hierarchical" else lowest_k(k)
     build = METHODS[method]
-    known = _option_names(build)
-    if unknown := options.keys() - known:
+    defaults = _defaults(build)
+    if unknown := options.keys() - defaults.keys():
         raise TypeError(
             f'The method "{method}" has no option {min(unknown)!r}. '
-            f"Choose from: {', '.join(sorted(known))}."
+            f"Choose from: {', '.join(sorted(defaults))}."
         )
+    for name, value in options.items():
+        if isinstance(defaults[name], bool):
+            flag(name, value)
     return build(target, drafts, **options)
 
 
-def _option_names(build: Callable[..., Drafter]) -> set[str]:
+def _defaults(build: Callable[..., Drafter]) -> dict[str, Any]:
     """The optional parameters of `build`. A class's `build` takes those of its constructor too."""
     drafter_class = getattr(build, "__self__", None)
     return {
-        name
+        name: parameter.default
         for function in filter(None, (build, drafter_class))
         for name, parameter in signature(function).parameters.items()
         if parameter.default is not parameter.empty

@@ -54,8 +54,6 @@ class DSparkDrafter(DFlashDrafter):
         check_name: bool = True,
         int8: bool = True,
     ) -> None:
-        if not isinstance(schedule, bool):
-            raise TypeError(f"schedule must be True or False, but got {schedule!r}.")
         if not (costs is None or (isinstance(costs, Costs) and 1 in costs.target_seconds)):
             raise TypeError("costs must come from measure_costs. Or let make_drafter measure them.")
         super().__init__(
@@ -97,7 +95,7 @@ class DSparkDrafter(DFlashDrafter):
         if self.costs is None:
             return (yield from super()._chain(block, context))
         token_costs = self._cost_model.draft_token_costs()[: len(block.logits)]
-        reads_tokens_early = context.sampler.matcher or context.lossy_rule
+        reads_tokens_early = context.sampler.reads_tokens_on_host or context.lossy_rule
         if context.target.on_device and not reads_tokens_early:
             return (yield from self._chain_on_device(block, context, token_costs))
 

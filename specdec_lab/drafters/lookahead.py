@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.models.base import Model, Output
-from specdec_lab.utils.checks import draft_size
+from specdec_lab.utils.checks import draft_size, flag
 
 
 class LookaheadDrafter(Drafter):
@@ -23,7 +23,7 @@ class LookaheadDrafter(Drafter):
         self, k: int = 3, window: int = 5, candidates: int = 5, from_prompt: bool = True
     ) -> None:
         self.k = draft_size("k", k)
-        self.from_prompt = from_prompt
+        self.from_prompt = flag("from_prompt", from_prompt)
         self.window = draft_size("window", window, minimum=1)
         self.candidates = draft_size("candidates", candidates, minimum=1)
         draft_size("(window + candidates) × k", (self.window + self.candidates) * self.k)

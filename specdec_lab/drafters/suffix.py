@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.models.base import Model, Output
-from specdec_lab.utils.checks import draft_size, token_ids, whole_number
+from specdec_lab.utils.checks import draft_size, flag, token_ids, whole_number
 from specdec_lab.utils.prefixes import common_prefix_length
 
 DEPTH = 24  # of the tree: a match and its draft tokens together
@@ -67,15 +67,21 @@ class SuffixTree:
 
 
 class SuffixDrafter(Drafter):
-    """Drafts a tree of up to `k` tokens from this text and from `store`.
+    """Drafts a tree of up to `k` tokens from this text, from `corpus` and from `store`.
 
-    The store outlives a request, and holds the latest `capacity` tokens of answers. `corpus` is
-    texts, as lists of ids, to draft from as well. They are never evicted.
+    `corpus` is texts, as lists of ids. The store stays empty unless it is `shared`: then it holds
+    the latest `capacity` tokens of answers, and a later request's draft tokens show that text.
     """
 
     def __init__(
-        self, k: int = 9, capacity: int = 8192, corpus: Sequence[Sequence[int]] = ()
+        self,
+        k: int = 9,
+        capacity: int = 8192,
+        corpus: Sequence[Sequence[int]] = (),
+        *,
+        shared: bool = False,
     ) -> None:
+        self.shared = flag("shared", shared)
         self.k = draft_size("k", k)
         self.capacity = whole_number("capacity", capacity)
         self.store = SuffixTree()
@@ -99,6 +105,13 @@ class SuffixDrafter(Drafter):
         return cls(
             corpus=[target.encode(text, chat=False) for text in corpus if len(text)], **options
         )
+
+    def snapshot(self) -> Self:
+        fresh = copy.copy(self)
+        fresh.store = SuffixTree()
+        for name, text in self.store.texts.items():
+            fresh.store.write(name, text)
+        return fresh
 
     def start(self, context: Context) -> Self:
         fresh = copy.copy(self)  # which shares the store
@@ -134,6 +147,8 @@ class SuffixDrafter(Drafter):
         self._remember(context.tokens)
 
     def _remember(self, tokens: Sequence[int]) -> None:
+        if not self.shared:
+            return
         store = self.store
         start = self._answer_start
         store.write(self._name, tokens[start : start + self.capacity])

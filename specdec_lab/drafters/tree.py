@@ -15,7 +15,7 @@ from specdec_lab.drafters.common.tree_growth import DraftTree, TreeNode, grow
 from specdec_lab.drafters.common.tree_runner import TreeDraftRunner
 from specdec_lab.drafters.draft_model import smallest_draft
 from specdec_lab.models.base import Model, Work, require_model
-from specdec_lab.utils.checks import MAX_DRAFT_TOKENS, draft_size, whole_number
+from specdec_lab.utils.checks import MAX_DRAFT_TOKENS, draft_size, flag, whole_number
 
 DEPTH = 4
 WIDTH = 3
@@ -43,8 +43,6 @@ class TreeDrafter(Drafter):
         sampled: bool = True,
     ) -> None:
         require_model("The draft", model)
-        if not isinstance(sampled, bool):
-            raise TypeError(f"sampled must be True or False, but got {sampled!r}.")
         if shape is None:
             width = draft_size("width", WIDTH if width is None else width, minimum=1)
             budget = node_budget(BUDGET if budget is None else budget)
@@ -56,7 +54,7 @@ class TreeDrafter(Drafter):
         self.shape = [whole_number("Each level of shape", count, minimum=1) for count in shape]
         self.budget = node_budget(sum(accumulate(self.shape, mul))) if budget is None else budget
         self.model = model
-        self.sampled = sampled
+        self.sampled = flag("sampled", sampled)
 
     @classmethod
     def build(cls, target: Model, drafts: Sequence[Model], **options: Any) -> Self:

@@ -25,7 +25,7 @@ from specdec_lab.models.cache import Batch, Cache
 from specdec_lab.models.device.transfer import select_rows, upload
 from specdec_lab.models.prompts import Prompt, encode_prompt
 from specdec_lab.models.signature import Signature, sample_values
-from specdec_lab.utils.checks import token_ids
+from specdec_lab.utils.checks import flag, token_ids
 
 Sublayer = tuple[int, str]  # a sublayer: its layer's index, and "attention" or "mlp"
 SUBLAYER_KINDS = ("attention", "mlp")
@@ -145,6 +145,8 @@ class Model(ABC):
     folder: Path | None = None  # of its checkpoint, if it was loaded from one
     end_tokens: tuple[int, ...] = ()  # the end-of-sequence ids
     suppressed_tokens: tuple[int, ...] = ()  # ids that its generation config forbids
+    generation_config: Any = None  # transformers' own, if it came from there
+    needs_processors = False  # does that config have settings that only transformers can apply?
     chat_template_kwargs: Mapping[str, Any] = MappingProxyType({})
     device = torch.device("cpu")
     dtype = torch.float32
@@ -272,6 +274,10 @@ class Model(ABC):
         """The LM head's weight (vocab, hidden). Its input is `Output.hidden[layer_count]`."""
         raise ValueError(f"{self.name} has no LM head. Use a model from load().")
 
+    def digest(self) -> str:
+        """A hash of the model as it was loaded. Unlike `signature`, any change alters it."""
+        raise ValueError(f"{self.name} has no weights. Use a model from load().")
+
     def trial_ids(self) -> list[int]:
         """A short fixed text, spread over the vocabulary."""
         count = min(8, self.max_positions)
@@ -297,7 +303,7 @@ class Model(ABC):
     def encode(self, prompt: Prompt, chat: bool = True) -> list[int]:
         """The ids of a prompt. Text goes through the chat template, if any, unless chat=False."""
         return encode_prompt(
-            prompt, self.tokenizer, self.vocab_size, chat, self.chat_template_kwargs
+            prompt, self.tokenizer, self.vocab_size, flag("chat", chat), self.chat_template_kwargs
         )
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:

@@ -17,6 +17,7 @@ TREE_MODELS = {
     *("gemma", "gemma2", "gemma3_text", "gemma4_text"),
     *("phi", "phi3", "phimoe"),
 }
+TESTED_MODELS = {*TREE_MODELS, "qwen3_next", "qwen3_5_text", "lfm2", "gpt_neox", "opt"}
 # Tested to apply their sliding window through the mask. Another family may leave it to the cache,
 # and ours keeps every token. So that one is decoded only as far as its window reaches.
 WINDOWED_MODELS = {
@@ -76,7 +77,7 @@ def overflows_in_float16(config: Any) -> bool:
 
 def context_length(text_config: Any) -> int:
     """The number of positions that can be decoded exactly."""
-    keys = ["max_position_embeddings", "max_seq_len"]
+    keys = ["max_position_embeddings", "max_seq_len", "attention_chunk_size"]
     if text_config.model_type not in WINDOWED_MODELS:
         keys += ["sliding_window", "keep_window_size"]
     limits = [getattr(text_config, key, None) for key in keys]

@@ -17,7 +17,12 @@ from specdec_lab.models.device.transfer import select_rows, upload
 from specdec_lab.models.families import refusal
 from specdec_lab.models.generic_cache import MAX_REPLAY, HybridCache, TransformersCache
 from specdec_lab.models.generic_quantize import quantize_module
+from specdec_lab.models.generic_trial import InFloat32, agree
 from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
+from specdec_lab.utils.files import digest
+
+# What a model's code raises when it is given something that it was not written for.
+MODEL_ERRORS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class TransformersModel(Model):
@@ -45,12 +50,15 @@ class TransformersModel(Model):
             raise refusal(name, "it takes no KV cache")
         if self.is_hybrid:
             self.reads_pending_tokens = False  # a replay takes its ids from the host
-        self.vocab_size = self._test_rollback()
+        self.vocab_size = len(self.head_weight())
+        self._quantized_share = 0.0
 
     def quantize(self, quantization: str) -> None:
         """Quantise, where a kernel can. This changes the module, so it must be our own."""
-        if quantized_count := quantize_module(self.module, quantization):
+        quantized_count, total = quantize_module(self.module, quantization)
+        if quantized_count:
             self.quantization = quantization
+            self._quantized_share = quantized_count / total
             saved_bytes = self.dtype.itemsize - QUANTIZED_BYTES[quantization]
             self.weight_bytes -= round(quantized_count * saved_bytes)
 
@@ -67,12 +75,11 @@ class TransformersModel(Model):
             cache.begin_pass(len(cache))
 
         scored_count = request.last or len(request.tokens)
-        options = self._options(cache, scored_count)
+        options = self._options(cache, cache.positions[-len(ids) :], scored_count)
         if request.hidden_layers:
             options["output_hidden_states"] = True
         if not cache.is_chain:
             options["attention_mask"] = self._tree_mask(cache, start)
-            options["position_ids"] = upload([cache.positions[start:]], self.device)
         result = self._call(ids, request.skip, **options)
         hidden = {
             layer: result.hidden_states[layer][0, -len(request.tokens) :]
@@ -80,8 +87,12 @@ class TransformersModel(Model):
         }
         return Output(result.logits[0, -scored_count:], hidden)
 
-    def _options(self, cache: TransformersCache, scored_count: int) -> dict[str, Any]:
+    def _options(
+        self, cache: TransformersCache, positions: list[int], scored_count: int
+    ) -> dict[str, Any]:
         options = {self._cache_argument: cache.inner, "use_cache": True}
+        if "position_ids" in self._arguments:  # without them, some families count from 0 each pass
+            options["position_ids"] = upload([positions], self.device)
         if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = scored_count
         return options
@@ -92,8 +103,9 @@ class TransformersModel(Model):
         if len(lost) <= MAX_REPLAY:
             return lost
         # While every draft has a rejection, no checkpoint is ever passed, and these pile up.
+        positions = cache.positions[cache.states_length : start]
         cache.begin_pass(start)
-        self._call(upload(lost, self.device), **self._options(cache, 1))
+        self._call(upload(lost, self.device), **self._options(cache, positions, 1))
         return []
 
     def _tree_mask(self, cache: Cache, start: int) -> Tensor | dict[str, Tensor]:
@@ -138,8 +150,31 @@ class TransformersModel(Model):
                 module = _without_layers(module, {layer for layer, _ in skip}, self.layer_count)
             return module(input_ids=ids[None], return_dict=True, **options)
 
-    def _test_rollback(self) -> int:
-        """Score, roll back and score again, as speculation will. Returns the vocabulary size."""
+    def require_rollback(self) -> None:
+        """Raise ValueError unless speculation's passes give the logits of one plain pass."""
+        try:
+            in_blocks, expected = self._trial()
+        except (torch.OutOfMemoryError, NotImplementedError):  # the device's fault, not the model's
+            raise
+        except MODEL_ERRORS as error:
+            raise refusal(self.name, f"it fails on a cache that rolls back ({error})") from error
+        self.vocab_size = expected.shape[-1]
+        if len(expected) != len(in_blocks):
+            raise refusal(self.name, "it adds tokens of its own to every pass")
+        if self.dtype.itemsize < 4:  # its rounding would hide a fault, or look like one
+            try:
+                with InFloat32():
+                    in_blocks, expected = self._trial()
+            except MODEL_ERRORS as error:  # such as from a GPU kernel that has no float32
+                if self._config.model_type in families.TESTED_MODELS:
+                    return
+                raise refusal(self.name, f"it cannot be tried in float32 ({error})") from error
+        if not agree(in_blocks, expected):
+            raise refusal(self.name, "its logits change when tokens are scored in blocks")
+
+    @torch.inference_mode()
+    def _trial(self) -> tuple[Tensor, Tensor]:
+        """A text's logits (tokens, vocab) in blocks with a rollback between, and in one pass."""
         size = self.module.get_input_embeddings().weight.shape[0]
         text = [(size // 2 + offset) % size for offset in range(5)]
         cache = self.new_cache()
@@ -149,27 +184,24 @@ class TransformersModel(Model):
             cache.append(tokens)
             return self._forward(Request(self, cache, tokens), start).logits
 
-        try:
-            with torch.inference_mode():
-                uncached = self._call(upload(text, self.device), use_cache=False)
-                expected = uncached.logits[0].float().cpu()
-                prefill = score_from(0, text[:2])
-                score_from(2, text[:2])  # a wrong draft, which the next call rolls back
-                pieces = [prefill, score_from(2, text[2:4]), score_from(4, text[4:])]
-        except (torch.OutOfMemoryError, NotImplementedError):  # the device's fault, not the model's
-            raise
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise refusal(self.name, f"it fails on a cache that rolls back ({error})") from error
-        if len(expected) != len(text):
-            raise refusal(self.name, "it adds tokens of its own to every pass")
-        difference = (torch.cat(pieces).float().cpu() - expected).abs().max()
-        tolerance = 2e-4 if self.dtype.itemsize > 2 else 0.15
-        if difference > expected.abs().max() * tolerance:
-            raise refusal(self.name, "its logits change when tokens are scored in blocks")
-        return expected.shape[-1]
+        uncached = self._call(upload(text, self.device), use_cache=False).logits[0]
+        prefill = score_from(0, text[:2])
+        score_from(2, text[:2])  # a wrong draft, which the next call rolls back
+        pieces = [prefill, score_from(2, text[2:4]), score_from(4, text[4:])]
+        return torch.cat(pieces).float().cpu(), uncached.float().cpu()
+
+    def digest(self) -> str:
+        tensors = [*self.module.parameters(), *self.module.buffers()]
+        # Hooks and patches are in no tensor, and show in the logits.
+        logits = self.score(self.trial_ids())
+        return digest(self.quantization, self.module.config.to_json_string(), logits, *tensors)
 
     def _describe(self) -> str:
         weights = f", {self.quantization} weights" if self.quantization else ""
+        if 0 < self._quantized_share < 1:  # a mixture's experts are not linear layers
+            weights = (
+                f", {self.quantization} in {int(100 * self._quantized_share)}% of its matrices"
+            )
         return f"{super()._describe()}{weights}, not bit-equal across block sizes"
 
 

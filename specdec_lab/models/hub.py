@@ -17,8 +17,11 @@ from huggingface_hub import (
     snapshot_download,
 )
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
-WEIGHT_FILES = ["model*.safetensors"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+WEIGHT_FILES = ["model*.safetensors", ADAPTER_WEIGHTS]
+IN_SUBFOLDERS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # all but chat templates
 PROBE_SECONDS = 4.0  # how long the hub has to say whether it offers a model
 
 
@@ -45,7 +48,9 @@ def locate(
         commit = _commit(name, revision)
         # The weights go last, so that complete weights imply a complete download.
         folder = _snapshot(name, SMALL_FILES, commit)
-        return _snapshot(name, WEIGHT_FILES, commit) if weights else folder
+        if weights and not _has_weights(_snapshot(name, WEIGHT_FILES, commit)):
+            _snapshot(name, ["*.safetensors"], commit)  # a config or an index may give other names
+        return folder
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         raise ModelUnavailable(_explain(name, revision, error)) from error
 
@@ -54,7 +59,8 @@ def cached(name: str, revision: str | None = None) -> Path | None:
     """The folder of a hub model that is fully downloaded, or None. It uses no network."""
     with suppress(OSError, ValueError):
         folder = _snapshot(name, SMALL_FILES + WEIGHT_FILES, revision, local_files_only=True)
-        if weight_files(folder) and (folder / "tokenizer_config.json").exists():
+        is_adapter = (folder / ADAPTER_CONFIG).exists()  # which may use its base model's tokenizer
+        if _has_weights(folder) and (is_adapter or (folder / "tokenizer_config.json").exists()):
             return folder
     return None
 
@@ -79,17 +85,44 @@ def downloadable(names: Iterable[str]) -> set[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files in `folder`, or none if any is missing."""
-    names = {"model.safetensors"}
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{index} is damaged ({error!r}). Download it again.") from error
-    files = [folder / name for name in sorted(names)]
+    """The safetensors files that transformers would read in `folder`, or none if any is missing."""
+    from transformers.modeling_utils import _get_resolved_checkpoint_files
+
+    named = None
+    with suppress(OSError, ValueError, AttributeError):  # whoever reads the config will say so
+        named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    try:
+        found, _ = _get_resolved_checkpoint_files(
+            folder,
+            variant=None,
+            gguf_file=None,
+            use_safetensors=True,
+            user_agent=None,
+            is_remote_code=False,
+            transformers_explicit_filename=named,
+        )
+    except OSError:
+        return []
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The index of the weights in {folder} is damaged ({error!r}). Download it again."
+        ) from error
+    files = [Path(file) for file in found]
     complete = all(file.suffix == ".safetensors" and file.exists() for file in files)
     return files if complete else []
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that make a model what it is: its weights, settings, tokenizer and templates."""
+    patterns = ["*config.json", "*token*.json", "*template*.json", "tekken.json", "vocab*"]
+    patterns += ["merges.txt", "*.model", "*.jinja", "*/*.jinja", ADAPTER_WEIGHTS]
+    return sorted({file for each in patterns for file in folder.glob(each)}) + weight_files(folder)
+
+
+def _has_weights(folder: Path) -> bool:
+    if (folder / ADAPTER_CONFIG).exists():
+        return (folder / ADAPTER_WEIGHTS).exists()
+    return bool(weight_files(folder))
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -111,7 +144,7 @@ def _snapshot(
         name,
         revision=commit,
         allow_patterns=patterns,
-        ignore_patterns="*/*",
+        ignore_patterns=IN_SUBFOLDERS,
         local_files_only=local_files_only,
     )
     return Path(folder)

@@ -43,31 +43,13 @@ from specdec_lab.models.kernels.linear import (
 )
 from specdec_lab.models.kernels.operators import NativeOperators, Operators
 from specdec_lab.models.llama_layers import Layer, read_layer
-from specdec_lab.models.sources import Weights
+from specdec_lab.models.sources import FREQUENCIES, Weights
+from specdec_lab.utils.files import digest
 from specdec_lab.utils.interrupts import check_interrupt
 
-FAMILY = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-ROPE_TYPES = ("default", "linear", "llama3")
 # Takes the residual stream (tokens, hidden), and returns it after a range of sublayers. Layer i's
 # attention is sublayer 2i, and its MLP is 2i + 1.
 AddSublayers = Callable[[Tensor, range], Tensor]
-
-
-def unsupported(config: Any, dtype: torch.dtype | None) -> str | None:
-    """Why the tuned decoder cannot run this model, or None if it can."""
-    if config.model_type not in FAMILY:
-        return f"{config.model_type} is not one of {', '.join(FAMILY)}"
-    rope = config.rope_parameters
-    reasons = {
-        "it has sliding-window attention": getattr(config, "sliding_window", None),
-        "its attention is not causal": not getattr(config, "is_causal", True),
-        f"its activation is {config.hidden_act}": config.hidden_act != "silu",
-        f"its RoPE is {rope['rope_type']}": rope["rope_type"] not in ROPE_TYPES,
-        "its RoPE is partial": rope.get("partial_rotary_factor", 1) != 1,
-        "it is already quantised": getattr(config, "quantization_config", None),
-        "it is in float64": dtype == torch.float64,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 class TunedLlama(Model):
@@ -97,7 +79,7 @@ class TunedLlama(Model):
         self.kv_heads = config.num_key_value_heads
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // self.heads
         self.eps = config.rms_norm_eps
-        self.frequencies = _rope_frequencies(config, self.head_size).to(device)
+        self.frequencies = weights.read(FREQUENCIES).to(device, torch.float32)  # (head_size / 2,)
         # SmolLM3 leaves RoPE out of some layers. Despite its name, this list has 0 for those.
         uses_rope = getattr(config, "no_rope_layers", None) or []
         self.layers_without_rope = {index for index, flag in enumerate(uses_rope) if not flag}
@@ -109,7 +91,12 @@ class TunedLlama(Model):
         self._compiled = compiled
         self._runner: StaticRunner | None = None
 
-        widths = {config.hidden_size, config.intermediate_size, self.heads * self.head_size}
+        self._input_widths = (
+            config.hidden_size,
+            self.heads * self.head_size,
+            config.intermediate_size,
+        )
+        widths = set(self._input_widths)
         eager_on_cpu = device.type == "cpu" and not compiled
         # Between the matrix products, the C kernels take 8 numbers at a time.
         fills_vectors = all(width % 8 == 0 for width in (*widths, self.head_size))
@@ -317,6 +304,21 @@ class TunedLlama(Model):
         """The final norm, then the LM head."""
         return self.head(rms_norm(hidden, hidden.shape[-1:], self.final_norm, self.eps))
 
+    @torch.inference_mode()
+    def digest(self) -> str:
+        parts = [self.eps, self.heads, sorted(self.layers_without_rope), self.frequencies]
+        parts += [self.embeddings, self.final_norm, self.read_out(self.final_norm[None])]
+        # A packed matrix cannot be read, but its product with a random row depends on all of it.
+        generator = torch.Generator().manual_seed(0)
+        hidden, heads, mlp = (
+            upload(torch.randn(1, width, generator=generator), self.device)
+            for width in self._input_widths
+        )
+        for layer in self.layers:
+            parts += [layer.attention_norm, layer.head_norms, layer.mlp_norm]
+            parts += [layer.qkv(hidden), layer.out(heads), layer.gate_up(hidden), layer.down(mlp)]
+        return digest(*parts)
+
     # Caches and CUDA graphs
 
     def new_cache(self, capacity: int = 0) -> TensorCache:
@@ -407,14 +409,3 @@ class TunedLlama(Model):
             parts.append("CUDA graphs" if self.graphed else "static passes")
         equality = "bit-equal" if self.exact else "not bit-equal"
         return ", ".join([*parts, f"{equality} across block sizes"])
-
-
-def _rope_frequencies(config: Any, head_size: int) -> Tensor:
-    """(head_size / 2,), which transformers calls `inv_freq`."""
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_size, 2).float() / head_size
-        return 1.0 / rope["rope_theta"] ** exponents
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)[0]

@@ -1,8 +1,10 @@
 """Turn a prompt into token ids. A prompt is text, chat messages, or ids already."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -15,8 +17,13 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 # prompt has the same ids on every day.
 FIXED_DATE = {"strftime_now": datetime(2026, 1, 1)}
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+# In the first message of a chat from a prompt file: its request's `tools` and template arguments.
+REQUEST = "request fields"
 # Arguments of `apply_chat_template` that decide what it returns, so the caller cannot set them.
-RESERVED = {"conversation", "tokenize", "add_generation_prompt", "continue_final_message"}
+RESERVED = {
+    *("conversation", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "tokenizer_kwargs", "padding", "return_dict", "return_tensors"),
+}
 
 
 def checked_template_kwargs(given: object) -> dict[str, Any]:
@@ -73,7 +80,10 @@ def _encode_messages(
     for message in messages:
         if not _is_message(message):
             raise ValueError(f'A message needs text under "role" and "content": {message!r}.')
-    options = dict(template_kwargs)
+    messages, request = split_request(messages)
+    options = {**template_kwargs, **checked_template_kwargs(request.get("chat_template_kwargs"))}
+    if "tools" in request:
+        options["tools"] = request["tools"]
     if date := options.pop("strftime_now", None):
         # transformers takes no function as an argument, so the date is written into the template.
         template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
@@ -81,8 +91,12 @@ def _encode_messages(
             lambda call: json.dumps(date.strftime(call["format"])), template
         )
     try:
-        text = tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=True, tokenize=False, **options
+        return tokenizer.apply_chat_template(
+            [_with_parsed_arguments(message) for message in messages],
+            add_generation_prompt=True,
+            return_dict=False,
+            tokenizer_kwargs={"verbose": False},
+            **options,
         )
     except TemplateError as error:
         ending = messages[-1]["content"][-40:]
@@ -90,7 +104,22 @@ def _encode_messages(
             f"The chat template refuses the messages that end {ending!r}: "
             f"{error}. Change their roles, or their order."
         ) from error
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def split_request(messages: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The messages themselves, and the other fields of the request that they came in."""
+    first, *others = messages
+    first = dict(first)
+    return [first, *others], first.pop(REQUEST, {})
+
+
+def _with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
+    """OpenAI's API has a tool call's arguments as JSON text, and templates take them as a dict."""
+    parsed = copy.deepcopy(dict(message))
+    for call in parsed.get("tool_calls") or ():
+        with suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return parsed
 
 
 def _is_message(message: object) -> bool:

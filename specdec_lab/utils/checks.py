@@ -16,6 +16,12 @@ def whole_number(name: str, value: object, minimum: int = 0, maximum: float = ma
     return int(value)
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):  # any text would count as true, even "False"
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
+    return value
+
+
 def draft_size(name: str, value: object, minimum: int = 0) -> int:
     """A draft's length, or one of the other sizes that decide how many tokens a pass scores."""
     return whole_number(name, value, minimum, MAX_DRAFT_TOKENS)

@@ -1,11 +1,17 @@
 """The course's data folder, and writing files safely from interrupts and name clashes."""
 
+import hashlib
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import sleep
+
+import torch
+from safetensors import SafetensorError
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel carries `data/` and `notebooks/` inside the package, and a checkout has them beside it.
@@ -17,6 +23,20 @@ REPLACE_PAUSES = (0.01, 0.1, 0.5, 1.5)  # seconds
 def unique_name(stem: str, suffix: str) -> str:
     """A file name that sorts by time, and that no other run will choose."""
     return f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}{suffix}"
+
+
+def digest(*parts: object) -> str:
+    """A hash of files' contents, of tensors' bits, and of the `repr` of anything else."""
+    whole = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            with part.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        elif isinstance(part, torch.Tensor):
+            whole.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            whole.update(repr(part).encode())
+    return whole.hexdigest()[:16]
 
 
 def can_write(path: Path) -> bool:
@@ -44,8 +64,32 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         _replace(partial, path)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It then becomes `path`, which is thus either whole or absent."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch, path.name)
+            partial.mkdir()
+            yield partial
+            for file in filter(Path.is_file, partial.iterdir()):
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+            partial.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: Exception) -> OSError:
+    kind = type(error) if isinstance(error, OSError) else OSError
+    cause = getattr(error, "strerror", None) or error
+    return kind(f"Cannot write {path}: {cause}. Free some disk space, or choose another place.")
 
 
 def _partial(path: Path) -> Path:

@@ -2,9 +2,11 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 
 import specdec_lab as sl
 from specdec_lab.course.viz import watch
+from specdec_lab.drafters.networks import sequential_model
 from specdec_lab.drafters.networks.adapter import SHIPPED
 from specdec_lab.drafters.networks.base import DATA
 from specdec_lab.models.base import Request
@@ -185,3 +187,38 @@ def test_the_shipped_weights_draft_well():
         )
         assert run.tokens == plain.tokens or not target.exact
         assert run.tokens_per_pass > least
+
+
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "mtp", "dspark"])
+def test_no_tensor_is_quadratic_in_the_prompt(method):
+    class Largest(TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    target = sl.load(tiny(max_position_embeddings=4096))
+    drafter = sl.make_drafter(method, target, weights=untrained(method, target))
+    sizes = []
+    for length in 1000, 4000:
+        with Largest() as largest:
+            sl.generate(target, [1, 2] * (length // 2), drafter=drafter, max_new_tokens=4)
+        sizes.append(largest.size)
+    assert sizes[1] < 5 * sizes[0]
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_prompt_read_in_chunks_gives_the_same_draft(method, monkeypatch):
+    target = sl.load(tiny())
+    options = {"weights": untrained(method, target), "min_probability": 0, "int8": False}
+    drafter = sl.make_drafter(method, target, **options)
+
+    def draft_probabilities():
+        run = sl.generate(target, PROMPT * 3, drafter=drafter, max_new_tokens=5)
+        return [verdict.q for verdict in run.steps[1].verdicts]
+
+    expected = draft_probabilities()
+    monkeypatch.setattr(sequential_model, "CHUNK", 4)
+    assert draft_probabilities() == pytest.approx(expected, abs=1e-5)

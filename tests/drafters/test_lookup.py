@@ -83,7 +83,8 @@ def test_suffix_puts_the_commoner_continuation_first():
 
 
 def test_suffix_remembers_earlier_requests_up_to_its_capacity():
-    drafter, first, second = sl.SuffixDrafter(capacity=60), list(range(30)), list(range(30, 60))
+    drafter = sl.SuffixDrafter(capacity=60, shared=True)
+    first, second = list(range(30)), list(range(30, 60))
     assert recite(first, drafter).accepted == 0
     assert recite(first, drafter).tokens_per_pass > 2
     recite(second, drafter)
@@ -102,7 +103,7 @@ def test_suffix_remembers_earlier_requests_up_to_its_capacity():
 def test_deterministic_proposals_leave_a_seeds_text_alone_even_when_it_is_asked_again(method):
     """Guesses recalled from a run with the same seed know its random numbers."""
     target, accepted = sl.ToyModel([0.5, 0.3, 0.2]), 0
-    drafter = sl.make_drafter(method, target)
+    drafter = sl.make_drafter(method, target, **{"shared": True} if method == "suffix" else {})
     for seed in [*range(10)] * 2:
         options = {"max_new_tokens": 12, "temperature": 1, "seed": seed}
         run = sl.generate(target, [0], drafter=drafter, **options)
@@ -112,7 +113,7 @@ def test_deterministic_proposals_leave_a_seeds_text_alone_even_when_it_is_asked_
 
 
 def test_a_store_filled_by_a_larger_vocabulary_does_no_harm():
-    drafter = sl.SuffixDrafter()
+    drafter = sl.SuffixDrafter(shared=True)
     recite([0, 1, 50, 51, 52], drafter)
     assert recite([0, 1, 2, 3, 4], drafter, size=5).tokens == [1, 2, 3, 4]
 

@@ -60,7 +60,7 @@ def test_suffix_drafts_from_a_corpus_and_from_the_last_token_of_an_answer():
         [[0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 0]], ["a", "b", "c", "d"]
     )
     for corpus, accepted in ([], 0), (["a b c d"], 1), ([[0, 1, 2, 3]], 1):
-        drafter = sl.make_drafter("suffix", target, corpus=corpus)
+        drafter = sl.make_drafter("suffix", target, corpus=corpus, shared=True)
         assert sl.generate(target, "a", drafter=drafter, max_new_tokens=3).accepted == accepted
         assert list(*drafter.store.texts.values()) == [0, 1, 2, 3]
     with pytest.raises(TypeError, match="list of texts"):

@@ -11,19 +11,6 @@ from tests.tiny import linear_costs
 from tests.trained import NETWORKS, untrained
 
 
-class Forgetful(sl.Drafter):
-    """Earlier requests change which random numbers are drawn, and replays need the same ones."""
-
-    def __init__(self, drafter):
-        self.drafter = drafter
-
-    def start(self, context):
-        return copy.deepcopy(self.drafter).start(context)
-
-    def propose(self, context):
-        raise AssertionError("start hands over to the copy")
-
-
 @pytest.fixture(params=list(sl.METHODS))
 def method(request):
     return request.param
@@ -56,8 +43,7 @@ def make(method):
             network.shortlist = torch.tensor(
                 [token for token, _ in Counter(expected).most_common(2)]
             )
-        drafter = sl.make_drafter(method, target, drafts=[draft], k=k, **options | weights)
-        return Forgetful(drafter) if method == "suffix" else drafter
+        return sl.make_drafter(method, target, drafts=[draft], k=k, **options | weights)
 
     return build
 

@@ -29,7 +29,6 @@ from specdec_lab.drafters.networks.block_network import BLOCK_SIZE
 from specdec_lab.models.base import Model
 from specdec_lab.models.toy import LayeredToy
 from specdec_lab.tools.audit.pinning import FILLER, pin
-from tests.lossless.conftest import Forgetful
 from tests.lossless.distributions import distance, enumerated_distribution
 from tests.tiny import linear_costs, reference_logits, tiny
 from tests.trained import NETWORKS, untrained
@@ -127,7 +126,7 @@ def build(method, world, free):
         drafter.model = pinned(drafter.model)
     if method in ("dflash", "dspark"):  # a slot predicts its own position, and not the next
         drafter.model = pin(drafter.model, len(PROMPT) + 1, (), [free])
-    return target, Forgetful(drafter) if method == "suffix" else drafter
+    return target, drafter
 
 
 def enumerate_with_free_token(method, world, free):

@@ -135,3 +135,23 @@ def test_one_drafter_serves_two_streams_at_once(make, twin):
     for turn in range(32):
         steps[turn % 2] += [step] if (step := next(streams[turn % 2], None)) else []
     assert [sl.Run(own).tokens for own in steps] == [plain_text(tuple(p), 16) for p in prompts]
+
+
+def test_one_call_learns_nothing_from_another(make):
+    source = tiny()
+    target = sl.load(source)
+    draft = sl.load(noisy_copy(source))
+    later_prompt = [9, *PROMPT[-3:]]
+
+    def verdicts(run):
+        return [[(each.kind, each.token) for each in step.verdicts] for step in run.steps]
+
+    def decode(drafter, prompt):
+        return verdicts(sl.generate(target, prompt, drafter=drafter, max_new_tokens=16))
+
+    expected = decode(make(target, draft, 3), later_prompt)
+    used = make(target, draft, 3)
+    decode(used, PROMPT)
+    assert decode(used, later_prompt) == decode(used, later_prompt) == expected
+    options = {"drafter": used, "max_new_tokens": 16, "batch_size": 1}
+    assert verdicts(sl.generate_batch(target, [later_prompt] * 2, **options)[1]) == expected

@@ -115,7 +115,7 @@ def test_exact_distribution_of_self_drafts(way):
 
 
 def test_exact_distribution_with_a_full_suffix_store():
-    target, drafter = toy(0), sl.SuffixDrafter()
+    target, drafter = toy(0), sl.SuffixDrafter(shared=True)
     for seed in range(8):
         sl.generate(target, [0, 1], drafter=drafter, max_new_tokens=6, temperature=2, seed=seed)
     options = {"drafter": Forgetful(drafter), "max_new_tokens": 4, "temperature": 1.0}

@@ -8,10 +8,12 @@ import torch
 import specdec_lab as sl
 from specdec_lab.models import families, hardware
 from specdec_lab.models.generic_cache import MAX_REPLAY
+from specdec_lab.models.generic_trial import InFloat32
 from tests.models.families import (
     FAMILIES,
     MODEL_TYPES,
     WINDOW,
+    MostlyRight,
     documented_rows,
     honours_a_tree,
     row_for,
@@ -103,3 +105,42 @@ def test_gemma_is_never_given_float16(monkeypatch):
     for device in "cuda", "mps":
         assert dtype_of("gemma3", device) == dtype_of("gemma3_text", device) == torch.bfloat16
         assert dtype_of("llama", device) == torch.float16
+
+
+MAMBA = {"intermediate_size": 48, "num_key_value_heads": 2, "num_hidden_layers": 4}
+UNLISTED = {
+    "jamba": MAMBA | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "bamba": MAMBA | {"attn_layer_indices": [1, 3], "mamba_n_heads": 8, "mamba_d_state": 8},
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_trial_gives_one_answer_in_every_dtype(dtype):
+    with pytest.raises(ValueError, match="logits change when tokens are scored in blocks"):
+        sl.load(tiny("jamba", **UNLISTED["jamba"]).to(dtype))
+    assert sl.load(tiny("bamba", **UNLISTED["bamba"]).to(dtype)).is_hybrid
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_next", "gemma4_text", "gpt2"])
+def test_the_trial_computes_as_a_float32_copy_would(model_type):
+    source = tiny_of(model_type).bfloat16()
+    with torch.inference_mode(), InFloat32():
+        logits = source(torch.tensor([PROMPT])).logits[0]
+    torch.testing.assert_close(logits, reference_logits(source.float(), PROMPT), atol=1e-4, rtol=0)
+
+
+def test_a_family_that_needs_its_positions_is_given_them():
+    source = tiny("bamba", **UNLISTED["bamba"])
+    expected = reference(source, PROMPT, 24)
+    run = sl.generate(sl.load(source), PROMPT, drafter=MostlyRight(expected), max_new_tokens=24)
+    assert run.tokens == expected
+
+
+def test_a_mixture_says_how_little_of_it_is_quantised(tmp_path):
+    source = tiny_of("mixtral")
+    source.save_pretrained(tmp_path)
+    sizes = {name: weight.numel() for name, weight in source.named_parameters() if weight.ndim > 1}
+    linear = sum(size for name, size in sizes.items() if "attn" in name or "lm_head" in name)
+    share = 100 * linear // (sum(sizes.values()) - sizes["model.embed_tokens.weight"])
+    assert share < 25
+    assert f"int4 in {share}% of its matrices" in repr(sl.load(tmp_path, quantize="int4"))

@@ -8,7 +8,7 @@ from huggingface_hub import constants, hf_hub_url
 
 import specdec_lab as sl
 from specdec_lab.models import hub
-from specdec_lab.models.sources import Checkpoint, load_tokenizer
+from specdec_lab.models.sources import load_tokenizer
 from specdec_lab.tools.profiles import SMALLEST
 
 
@@ -51,7 +51,7 @@ def test_every_file_is_listed_at_the_commit_of_the_config(monkeypatch, tmp_path)
     monkeypatch.setattr(hub, "get_hf_file_metadata", lambda url: None)
     monkeypatch.setattr(hub, "snapshot_download", snapshot)
     assert hub.locate("a/model") == tmp_path / "abc123"
-    assert listed == ["abc123"] * 2
+    assert set(listed) == {"abc123"}
 
 
 @pytest.mark.real
@@ -66,7 +66,7 @@ def test_no_way_of_loading_a_cached_model_uses_the_network(monkeypatch):
     for name in "connect", "send", "sendall":  # a connection may be open already
         monkeypatch.setattr(socket.socket, name, refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
-    Checkpoint(SMALLEST).weights()
+    sl.load(SMALLEST)
     sl.load(SMALLEST, backend="transformers", tokenizer=load_tokenizer(SMALLEST))
     assert attempts == []
 

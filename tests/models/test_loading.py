@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import specdec_lab as sl
 from specdec_lab.models import hardware, hub
+from specdec_lab.models.llama import TunedLlama
 from specdec_lab.models.sources import Checkpoint
 from specdec_lab.tools.profiles import SMALLEST
+from tests.stand_in import stand_in
 from tests.tiny import PROMPT, reference, reference_logits, tiny, word_tokenizer
 
 
@@ -199,3 +201,28 @@ def test_only_a_hub_model_has_revisions(folder):
 def test_a_revision_is_the_one_that_is_loaded():
     commit = hub.locate(SMALLEST).name
     assert Checkpoint(SMALLEST, revision=commit).folder.name == commit
+
+
+@pytest.mark.parametrize("name", ["exact", "compiled"])
+def test_a_flag_must_be_true_or_false(folder, name):
+    with pytest.raises(TypeError, match=f"{name} must be True or False"):
+        sl.load(folder, **{name: "False"})
+    target = sl.load(folder)
+    with pytest.raises(TypeError, match="chat must be True or False"):
+        sl.generate(target, "w3", chat="False", max_new_tokens=1)
+    with pytest.raises(TypeError, match="int8 must be True or False"):
+        sl.make_drafter("eagle3", target, int8="False")
+
+
+def test_exact_is_honoured_or_refused(folder, monkeypatch):
+    assert sl.load(folder, exact=True, dtype="bfloat16").exact
+    for options in {"compiled": True}, {"backend": "transformers"}:
+        with pytest.raises(ValueError, match="(?i)exact.*Leave"):
+            sl.load(folder, exact=True, **options)
+    with pytest.raises(ValueError, match="gpt2 is not one of .* Leave out exact=True"):
+        sl.load(tiny("gpt2"), exact=True)
+    monkeypatch.setattr(TunedLlama, "_is_batch_invariant", lambda model: False)
+    with stand_in():
+        assert not sl.load(folder, device="cuda").exact
+        with pytest.raises(ValueError, match="float16 on cuda is bit-equal.*Leave out exact"):
+            sl.load(folder, device="cuda", exact=True)

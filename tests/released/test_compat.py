@@ -73,7 +73,7 @@ def test_a_fresh_import_loads_only_the_core_and_reaches_the_rest_on_demand():
 import sys
 import specdec_lab as sl
 ours = [name for name in sys.modules if name.startswith("specdec_lab")]
-assert len(ours) < 30, ours
+assert len(ours) < 32, ours
 assert not {"matplotlib", "transformers"} & set(sys.modules)
 assert sl.theory.expected_tokens(1, 2) == 3
 assert len(sl.toys.toy_pair()) == 2

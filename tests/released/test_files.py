@@ -15,7 +15,7 @@ from specdec_lab.course.recording import dump_recordings, load_recordings
 from specdec_lab.drafters.networks.adapter import load_adapter
 from specdec_lab.tools.bench.practice_server import practice_server
 from specdec_lab.tools.bench.results import Results
-from tests.tiny import noisy_copy
+from tests.tiny import noisy_copy, zero_the_second_half
 
 OPTIONS = {
     "self": {"adapter": "adapter.safetensors", "confidence": 0},
@@ -85,11 +85,32 @@ def test_training_resumes_from_a_released_checkpoint_and_ends_where_the_release_
     torch.testing.assert_close(resumed, unbroken, atol=2e-3, rtol=0.02)
 
 
+@pytest.mark.parametrize("pattern", ["checkpoint-*", "00001.*"])
+def test_a_damaged_released_file_is_not_resumed_from(pattern, capsys):
+    zero_the_second_half(*Path().glob(f"states-*/{pattern}"))
+    options = ["--target", "target", "--prompts", "3", "--epochs", "2"]
+    assert main(["train", "medusa", *options, "--out", "resumed.safetensors"]) == 1
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_released_texts_are_not_used_for_a_fine_tuned_target(capsys):
+    from transformers import AutoModelForCausalLM
+
+    source = noisy_copy(AutoModelForCausalLM.from_pretrained("target"), noise=0)
+    source.model.layers[0].self_attn.v_proj.weight.data *= 1.1
+    source.save_pretrained("target")
+    options = ["--target", "target", "--prompts", "3", "--epochs", "2"]
+    assert main(["train", "medusa", *options, "--out", "resumed.safetensors"]) == 0
+    assert "resuming" not in capsys.readouterr().out and len(list(Path().glob("states-*"))) == 2
+
+
 def test_released_benchmark_results_open_and_are_saved_whole():
     results = Results.load(Path("bench.json"))
     assert results.finished
     results.save(Path("again.json"))
-    assert holds(read_json("again.json"), read_json("bench.json"))
+    released = read_json("bench.json")
+    del released["overall"], released["tasks"]  # they are worked out from the rows
+    assert holds(read_json("again.json"), released)
 
 
 def test_server_results_keep_every_released_key():

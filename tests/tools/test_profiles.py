@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from scripts.gpu.synthetic import config_of
 from specdec_lab import __main__ as cli
 from specdec_lab.models import hardware, hub
-from specdec_lab.models.llama import unsupported
+from specdec_lab.models.accounting import unaccounted
 from specdec_lab.models.sources import Checkpoint, meta_model
 from specdec_lab.tools import profiles
 from specdec_lab.tools.profiles import GPU_DRAFT, GPU_MIDDLE, PARAMETERS, PROFILES, choose_profile
@@ -116,7 +117,7 @@ def test_the_gpu_models_have_the_sizes_shown_and_suit_the_tuned_decoder(name):
     if name == GPU_MIDDLE:  # the draft, twice as wide
         config.update({"hidden_size": 2048, "intermediate_size": 6144})
     assert meta_model(config).num_parameters() == PARAMETERS[name]
-    assert unsupported(config, torch.float16) is None
+    assert unaccounted(SimpleNamespace(config=config, has_adapter=False), torch.float16) is None
 
 
 def test_an_unknown_profile(monkeypatch):

@@ -25,7 +25,8 @@ def draw_chain(
     """Up to `k` draft tokens, run in `cache`. It stops after one with q under `confidence`."""
     k = min(k, context.remaining_tokens)
     # A grammar and a confidence threshold both need to see each token before the next is drawn.
-    if k > 0 and context.target.on_device and not (confidence or context.sampler.matcher):
+    reads_tokens_early = confidence or context.sampler.reads_tokens_on_host
+    if k > 0 and context.target.on_device and not reads_tokens_early:
         return (yield from _draw_without_synchronising(next_logits, cache, context, k))
     draft = Draft()
     history = list(context.tokens)

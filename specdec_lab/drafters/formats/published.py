@@ -16,7 +16,7 @@ from specdec_lab.drafters.networks.weights_file import Source
 from specdec_lab.models.base import Model
 from specdec_lab.models.hub import locate
 from specdec_lab.models.signature import DISTILLED, Signature
-from specdec_lab.models.sources import weight_map
+from specdec_lab.models.sources import require_plain_weights, stored_tensors
 
 Head = TypeVar("Head", bound=DecoderHead)
 
@@ -44,7 +44,7 @@ class Published:
     def __init__(self, source: Source) -> None:
         self.name = str(source)
         folder = locate(source)
-        self.files = weight_map(folder, self.name)  # a tensor's name -> its file
+        self.files = stored_tensors(folder, self.name)  # by a tensor's name
         try:
             self.config: dict[str, Any] = dict(json.loads((folder / "config.json").read_bytes()))
         except (OSError, TypeError, ValueError) as error:
@@ -56,7 +56,8 @@ class Published:
     def tensor(self, name: str) -> Tensor:
         if name not in self.files:
             raise self.refusal(f"it has no tensor {name}", "Download or save it again.")
-        with safe_open(self.files[name], "pt") as file:
+        require_plain_weights({name: self.files[name]}, self.name)
+        with safe_open(self.files[name].file, "pt") as file:
             stored = file.get_tensor(name)
         dtype = torch.float32 if stored.is_floating_point() else stored.dtype
         return stored.to(dtype, copy=True)  # a copy lets go of the file

@@ -1,7 +1,7 @@
 """An EAGLE-3 or MTP network as a draft model. Its pass is static, so a CUDA graph can replay it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from specdec_lab.models.device.static_pass import Inputs, StaticRunner
 # Added to the scores of keys that have no feature. It is finite, since their own tokens see only
 # those keys, and a softmax over nothing would be NaN.
 NO_FEATURE_PENALTY = -1e9
+CHUNK = 256  # tokens; a mask for a whole prompt at once would be quadratic in its length
 
 
 class SequentialCache(StaticHeadCache):
@@ -70,7 +71,17 @@ class SequentialModel(DecoderHeadModel):
         cache = request.cache
         assert isinstance(cache, SequentialCache)
         cache.reserve(len(cache))
-        ((head_input,),) = self._runner.run(self._modules, None, [request], [start])
+        parents = cache.parents[start:]
+        cache.truncate(start)
+        head_inputs = []
+        for end in reversed(range(len(parents), 0, -CHUNK)):  # so that the last chunk is whole
+            chunk = slice(max(0, end - CHUNK), end)
+            cache.append(request.tokens[chunk], parents[chunk])
+            part = request if end == len(parents) else replace(request, pending=None)
+            ((head_input,),) = self._runner.run(self._modules, None, [part], [start + chunk.start])
+            head_inputs.append(head_input)
+        if len(head_inputs) > 1:
+            head_input = torch.cat(head_inputs)
         return Output(self.lm_head(head_input[-(request.last or len(head_input)) :]))
 
     def _modules(self, entries: Tensor, inputs: Inputs) -> list[Tensor]:

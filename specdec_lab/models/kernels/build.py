@@ -4,7 +4,6 @@ The compiler is the clang inside Zig, which pip installs as `ziglang` on every s
 needs none of their own. Where that package is missing, one on the PATH is used.
 """
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 
 from specdec_lab.models.kernels.instruction_sets import InstructionSet
+from specdec_lab.utils.files import digest
 
 SOURCES = Path(__file__).with_name("c")
 FLAGS = ["-O3", "-g0", "-shared", "-fPIC", "-fvisibility=hidden"]
@@ -40,10 +40,8 @@ def compilers() -> list[list[str]]:
 
 def cached_path(instruction_set: InstructionSet) -> Path:
     """The name changes with the source and the flags, so a stale build is never loaded."""
-    digest = hashlib.sha256(repr([FLAGS, instruction_set.gcc_flags]).encode())
-    for path in sorted(SOURCES.glob("*.[ch]")):
-        digest.update(path.read_bytes())
-    name = f"{instruction_set.name}-{digest.hexdigest()[:16]}{SUFFIX}"
+    flags = [FLAGS, instruction_set.gcc_flags, instruction_set.zig_flags]
+    name = f"{instruction_set.name}-{digest(flags, *sorted(SOURCES.glob('*.[ch]')))}{SUFFIX}"
     return Path(torch.hub.get_dir(), "specdec_lab", name)
 
 

@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from specdec_lab.models.kernels import build, instruction_sets
 from specdec_lab.models.kernels.instruction_sets import InstructionSet
-from specdec_lab.utils.files import can_write
+from specdec_lab.utils.files import can_write, digest, write_atomically
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -119,9 +119,11 @@ def _torch_threads() -> list[Any]:
 
 def _built(instruction_set: InstructionSet) -> Path:
     path = build.cached_path(instruction_set)
-    with suppress(OSError):  # it is missing or damaged
-        ctypes.CDLL(str(path))
-        return path
+    with suppress(OSError):  # it is missing
+        # Checked before it is opened, since a damaged library can kill the process.
+        if path.with_suffix(".sum").read_bytes() == digest(path).encode():
+            ctypes.CDLL(str(path))
+            return path
     if not can_write(path):
         path = Path(tempfile.mkdtemp(), path.name)
         atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
@@ -130,6 +132,7 @@ def _built(instruction_set: InstructionSet) -> Path:
         try:
             with tqdm(bar_format="Compiling the CPU kernels, for this first use only", leave=False):
                 build.compile_kernels(compiler, instruction_set, path)
+            write_atomically(path.with_suffix(".sum"), digest(path))
             return path
         except subprocess.CalledProcessError as error:
             problem = f"they did not compile ({error.stderr[:300]!r})"

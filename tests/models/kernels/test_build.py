@@ -71,12 +71,15 @@ def test_it_compiles_once_and_again_when_the_source_changes(builds, tmp_path, mo
 
 
 @needs_panels
-def test_a_damaged_build_is_replaced(builds):
-    path = build.cached_path(instruction_sets.supported()[0])
-    path.parent.mkdir(parents=True)
-    path.write_bytes(b"")
+@pytest.mark.parametrize("damage", ["empty", "cut in half", "half zeroed"])
+def test_a_damaged_build_is_replaced_without_being_opened(builds, damage):
+    path = native._built(instruction_sets.supported()[0])
+    whole = path.read_bytes()
+    half = whole[: len(whole) // 2]
+    damaged = {"empty": b"", "cut in half": half, "half zeroed": half.ljust(len(whole), b"\0")}
+    path.write_bytes(damaged[damage])
     assert load_afresh()
-    assert builds == [path]
+    assert builds == [path, path] and path.read_bytes() == whole
 
 
 @needs_panels
@@ -120,7 +123,7 @@ def test_it_compiles_with_nothing_on_the_path(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path / "a cache é"))
     monkeypatch.setattr(build, "FLAGS", [*build.FLAGS, "-O1"])  # only to be quick
     assert load_afresh() and not caplog.text
-    assert [path.suffix for path in tmp_path.glob("*/*/*")] == [build.SUFFIX]
+    assert {path.suffix for path in tmp_path.glob("*/*/*")} == {build.SUFFIX, ".sum"}
 
 
 @pytest.mark.slow

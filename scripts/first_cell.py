@@ -5,6 +5,7 @@ from typing import Any
 PLACEHOLDER = "https://github.com/YOUR_ACCOUNT/specdec-lab"
 
 FROM_REPOSITORY = """\
+import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -14,6 +15,7 @@ if not find_spec("specdec_lab"):  # as on Colab or Kaggle: install it, and keep 
     %pip install -q git+{address}"""
 
 FROM_WHEEL = """\
+import sys
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +34,9 @@ if not find_spec("specdec_lab"):  # as on Colab or Kaggle: install it, and keep 
 TRANSFORMERS = """
 if Version(version("transformers")) < Version("5.24"):  # the first whose models take `cache=`
     %pip install -q "transformers>=5.24,<6"
-    print("transformers was upgraded. If it had been imported already, restart the kernel.")"""
+in_use = getattr(sys.modules.get("transformers"), "__version__", version("transformers"))
+if Version(in_use) < Version("5.24"):
+    raise ImportError(f"transformers {in_use} is too old. Install 5.24, and restart the kernel.")"""
 
 MARKERS = ('find_spec("specdec_lab")', "%pip install -q git+")
 

@@ -3,7 +3,6 @@
 import json
 import os
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from specdec_lab.drafters.networks.decoder_head import DecoderHead
 from specdec_lab.models.base import Model
 from specdec_lab.models.loading import load
 from specdec_lab.models.signature import DISTILLED
-from specdec_lab.utils.files import require_new_file
+from specdec_lab.utils.files import new_folder, require_new_file
 
 METHODS = ("eagle3", "mtp", "dflash", "dspark")
 FORMATS = ("speculators", "authors")
@@ -64,13 +63,9 @@ def export(
         for name, tensor in tensors.items()
     }
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent) as temporary:  # so that `out` is whole or absent
-        partial = Path(temporary, "head")
-        partial.mkdir()
+    with new_folder(out) as partial:
         (partial / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
         save_file(stored, partial / "model.safetensors", {"format": "pt"})
-        partial.rename(out)
     return out
 
 

@@ -53,6 +53,11 @@ class OwnDrafter:
     def takes_a_draft(self) -> bool:
         return any(argument in DRAFT_ARGUMENTS for argument in self.arguments)
 
+    def source_files(self) -> list[Path]:
+        """Those of the class and of its bases."""
+        modules = [sys.modules.get(each.__module__) for each in self.drafter_class.__mro__]
+        return [Path(file) for each in modules if (file := getattr(each, "__file__", None))]
+
     def build(self, target: Model, drafts: Sequence[Model]) -> Drafter:
         if self.takes_a_draft and not drafts:
             raise ValueError(f"{self.drafter_class.__name__} needs a draft model. Give --draft.")

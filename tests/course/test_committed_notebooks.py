@@ -44,10 +44,19 @@ def test_the_first_cell_installs_only_where_the_package_is_missing(tmp_path, mon
     assert pip_commands(first_cell.PLACEHOLDER) == [f'install -q "{wheel}"']
 
 
-def test_the_first_cell_upgrades_a_transformers_that_does_not_take_cache(monkeypatch):
-    for installed, commands in ("5.23.0", ['install -q "transformers>=5.24,<6"']), ("5.24.0", []):
-        monkeypatch.setattr("importlib.metadata.version", {"transformers": installed}.get)
-        assert pip_commands(first_cell.PLACEHOLDER) == commands
+def test_the_first_cell_upgrades_an_old_transformers_or_stops(monkeypatch):
+    def run(before, after, imported=None):
+        module = SimpleNamespace(__version__=imported) if imported else None
+        monkeypatch.setitem(sys.modules, "transformers", module)
+        versions = iter([before, after])
+        monkeypatch.setattr("importlib.metadata.version", lambda name: next(versions))
+        return pip_commands(first_cell.PLACEHOLDER)
+
+    assert run("5.24.0", "5.24.0") == []
+    assert run("5.23.0", "5.27.1") == ['install -q "transformers>=5.24,<6"']
+    for after, imported in ("5.23.0", None), ("5.27.1", "5.23.0"):
+        with pytest.raises(ImportError, match="transformers 5.23.0 is too old"):
+            run("5.23.0", after, imported)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

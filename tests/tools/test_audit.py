@@ -452,3 +452,27 @@ def test_a_biased_drafter_is_told_the_conditions_and_a_biased_rule_is_not():
 
     assert "not drawn from the q that it carries" in str(sl.audit(WrongQ()))
     assert "q that it carries" not in str(sl.audit(rule=lambda p, q, token, sampler: token))
+
+
+def test_a_crash_is_shown_with_its_traceback_and_is_not_called_bias():
+    class Crashes(sl.Drafter):
+        def propose(self, context):
+            return self.a_misspelt_name
+
+    report = sl.audit(Crashes())
+    assert not report and "Not lossless" not in repr(report) and "factory" not in repr(report)
+    assert "in propose" in repr(report) and "return self.a_misspelt_name" in repr(report)
+
+
+def test_a_drafter_that_keeps_a_table_is_told_to_come_from_a_factory():
+    class KeepsTokens(sl.Drafter):
+        def __init__(self):
+            self.seen = set()
+
+        def propose(self, context):
+            self.seen.update(context.tokens)
+            return sl.Draft.chain([max(self.seen)])
+
+    report = sl.audit(KeepsTokens())
+    assert not report and "Pass a factory" in repr(report) and "its ids" not in repr(report)
+    assert sl.audit(lambda target, draft: KeepsTokens())

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from specdec_lab.course.viz.drawing import Box, Drawing, Line, Text
+from specdec_lab.tools.bench.metrics import BASELINE, figures, speedup
 from specdec_lab.tools.bench.metrics import by_task as split_by_task
-from specdec_lab.tools.bench.metrics import figures
 from specdec_lab.tools.bench.results import Results
 from specdec_lab.tools.plotting.style import DARK_GREY, GREY, INK, PALE_BLUE, Picture, short_name
 from specdec_lab.utils.files import DATA
@@ -22,6 +22,7 @@ RECORDINGS = (
     "other-tokenizer-1.7b",
     "quantized-1.7b",
 )
+MIN_RUNS = 6  # for an interval. Lesson 10 repeats one load, so only the machine varies.
 BARS_X = 352
 BARS_WIDTH = 220
 LINE = 28
@@ -41,12 +42,16 @@ def recorded_benchmark(
     results = load_benchmark(name)
     labels = decoders if isinstance(decoders, Mapping) else {each: each for each in decoders}
     groups = split_by_task(results.rows) if by_task else {"": results.rows}
-    metrics = {
-        f"{label}, {task}" if task else label: figures(rows, decoder)
+    lines = {
+        f"{label}, {task}" if task else label: (rows, decoder)
         for label, decoder in labels.items()
         for task, rows in groups.items()
     }
-    ratios = {label: each.speedup_after_prefill for label, each in metrics.items()}
+    metrics = {label: figures(*line) for label, line in lines.items()}
+    ratios = {
+        label: speedup(*line, BASELINE, after_prefill=True, min_prompts=MIN_RUNS)
+        for label, line in lines.items()
+    }
     unit = BARS_WIDTH / max(1.0, *(ratio.high or 0 for ratio in ratios.values() if ratio))
 
     drawing = Drawing(84 + LINE * len(metrics))

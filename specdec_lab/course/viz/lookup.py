@@ -53,7 +53,8 @@ def lookup_explorer() -> Explorer:
         length = len(answers[name].answer)
         method, _, asked_again = method.partition(", ")
         drafter = make_drafter(method, target, k=k)
-        if asked_again:  # a first run puts the answer in the suffix drafter's store
+        if asked_again:  # a first run puts the answer in the store
+            drafter = make_drafter(method, target, k=k, shared=True)
             generate(target, target.prompt, drafter=drafter, max_new_tokens=length)
         run = generate(target, target.prompt, drafter=drafter, max_new_tokens=length)
         return target, run, f"A recording of {target.name}, greedy."

@@ -84,6 +84,7 @@ def audit(
         depth_drafted,
         search.vocabulary_mismatch,
         subject_kind=kind,
+        keeps_state=search.keeps_state,
     )
 
 

@@ -36,7 +36,7 @@ def compare(
             samples_used = samples // 100 if case.greedy else samples
             found = sampled_distribution(decode, case.settings, samples_used)
     except Exception as error:  # a crash on a small input is a counter-example too
-        return Comparison(case, expected, {}, error=repr(error))
+        return Comparison.of_crash(case, expected, error)
     coverage = counter.coverage(sampled=samples_used is not None)
     return Comparison(case, expected, found, samples_used, coverage=coverage, runs=counter.runs)
 

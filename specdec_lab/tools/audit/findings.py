@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from math import ceil, inf, log, sqrt
+from traceback import format_exception
 from typing import TYPE_CHECKING
 
 from specdec_lab.draft import Tokens
@@ -26,6 +27,10 @@ FOR_AN_EXACT_ANSWER = (
     "state from one sequence to the next. If that is so already, there are too many outcomes to "
     "enumerate: audit a smaller draft."
 )
+USE_A_FACTORY = (
+    "The drafter keeps something from one call to the next, and each case has other models. Pass a "
+    "factory that makes a new one, as in audit(lambda target, draft: Mine())."
+)
 CAUSES_IN_A_DRAFTER = (
     "A drafter biases sampling only if a token was not drawn from the q that it carries, if "
     "siblings are not in the order drawn, or if a token's value decides whether it is kept."
@@ -41,8 +46,15 @@ class Comparison:
     found: Distribution
     samples: int | None = None  # None if `found` is exact
     error: str | None = None  # the exception, if the subject raised one
+    traceback: str = ""  # of that exception
     coverage: Coverage = Coverage()
     runs: int = 0  # how many runs `coverage` was read from
+
+    @classmethod
+    def of_crash(cls, case: Case, expected: Distribution, error: BaseException) -> "Comparison":
+        return cls(
+            case, expected, {}, error=repr(error), traceback="".join(format_exception(error))
+        )
 
     @property
     def detectable_bias(self) -> float:
@@ -80,7 +92,7 @@ class Comparison:
     def __str__(self) -> str:
         lines = _describe_case(self.case)
         if self.error:
-            lines.append(f"It raised {self.error}")
+            lines += self.traceback.splitlines()
         elif distributions := self.differing():
             lines.append(_describe_largest_excess(*distributions))
         return "\n".join(f"  {line}" for line in lines)
@@ -101,6 +113,7 @@ class Audit:
     depth_drafted: int | None = None  # the deepest draft seen
     vocabulary_mismatch: str | None = None  # how a drafter's ids or q did not fit a case
     subject_kind: str | None = None  # "drafter", "rule" or "decoder"
+    keeps_state: bool = False  # did a drafter fail on something that it kept from an earlier case?
 
     @property
     def counter_example(self) -> Comparison | None:
@@ -161,7 +174,11 @@ class Audit:
 
     def _conclusion(self) -> list[str]:
         case_count = len(self.comparisons)
-        if example := self.counter_example:
+        example = self.counter_example
+        if example and example.error:
+            lines = [f"It raised {example.error}, so nothing is known of its bias:", str(example)]
+            return [*lines, USE_A_FACTORY] if self.keeps_state else lines
+        if example:
             in_samples = f" in {example.samples} samples" if example.samples else ""
             lines = [f"Not lossless. The smallest counter-example found{in_samples}:", str(example)]
             longest = max(map(len, example.found), default=0)
@@ -170,7 +187,7 @@ class Audit:
                     f"It returned {longest} tokens where {example.case.length} were asked for. "
                     "Return only the new tokens, without the prompt, and keep to the limit."
                 )
-            if self.subject_kind == "drafter" and not example.error:
+            if self.subject_kind == "drafter":
                 lines.append(CAUSES_IN_A_DRAFTER)
             return lines
         if limitations := self._limitations():
@@ -186,10 +203,13 @@ class Audit:
     def _limitations(self) -> list[str]:
         """Each way in which a bias could have been missed, with its remedy."""
         limitations = []
-        if self.vocabulary_mismatch:
+        if self.keeps_state:
+            limitations.append(USE_A_FACTORY)
+        elif self.vocabulary_mismatch:
             limitations.append(
                 f"The drafter {self.vocabulary_mismatch}. Take its ids from context.tokens or "
-                "context.target.vocab_size, or pass a tiny target= with its vocabulary."
+                "context.target.vocab_size, or pass a tiny target= with its vocabulary. If it kept "
+                "them from an earlier call, pass a factory: audit(lambda target, draft: Mine())."
             )
         covered = self.depth_covered or 0
         drafted = self.depth_drafted or 0

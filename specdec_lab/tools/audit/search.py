@@ -1,8 +1,11 @@
 """The search for a counter-example: small cases first, then cases as deep as the subject drafts."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
+from specdec_lab.draft import Drafter
+from specdec_lab.sampling import Sampler
 from specdec_lab.tools.audit import cases, deep_cases, subjects
 from specdec_lab.tools.audit.cases import Case
 from specdec_lab.tools.audit.comparing import compare
@@ -12,6 +15,7 @@ from specdec_lab.tools.audit.findings import Comparison
 from specdec_lab.tools.audit.pinning import PinnedCase
 from specdec_lab.tools.audit.steps import VocabularyMismatch
 
+FRESH_RUNS = 200  # that an unused drafter must survive, for its state to be blamed for an error
 MAX_CHEAP_RUNS = 200  # a subject that needs more for a pinned case is not swept again with filters
 
 
@@ -24,6 +28,8 @@ class Search:
         self.comparisons: list[Comparison] = []
         self.modes_tested: set[str] = set()  # "greedy", "sampled": a draft token was verified in it
         self.vocabulary_mismatch: str | None = None  # how a drafter's ids or q did not fit a case
+        self.keeps_state = False  # did a drafter fail only because of its earlier cases?
+        self._unused = subject.snapshot() if isinstance(subject, Drafter) else None
         self._depth_drafted: dict[bool, int] = {}  # by whether decoding is greedy
 
     @property
@@ -44,6 +50,7 @@ class Search:
             comparison = compare(self.kind, self.subject, case, self.samples, self.modes_tested)
             mismatch = None
             if comparison.error and self.kind == "drafter":
+                self._blame_state(case)
                 mismatch = subjects.vocabulary_mismatch(self.subject, case, self.samples)
             if mismatch:  # go on, since a case with a larger vocabulary may still fit
                 self.vocabulary_mismatch = self.vocabulary_mismatch or mismatch
@@ -61,16 +68,26 @@ class Search:
             try:
                 plan = plan_for(self.kind, self.subject, base)
             except ProbeFailed as failure:
-                self.record_error(failure.case, failure.__cause__)
+                self.record_error(failure.case, failure.__cause__ or failure)
                 return
             self._depth_drafted[base.greedy] = plan.depth_drafted
             self._try_plan(base, plan, on_toys=custom_case is None)
 
-    def record_error(self, case: Case, error: BaseException | None) -> None:
+    def record_error(self, case: Case, error: BaseException) -> None:
+        self._blame_state(case)
         if isinstance(error, VocabularyMismatch):
             self.vocabulary_mismatch = str(error)
         else:
-            self.comparisons.append(Comparison(case, {}, {}, error=repr(error)))
+            self.comparisons.append(Comparison.of_crash(case, {}, error))
+
+    def _blame_state(self, case: Case) -> None:
+        """After an error: would the drafter have passed this case, had it seen no other?"""
+        if self._unused and not self.vocabulary_mismatch:
+            with suppress(Exception):
+                for seed in range(FRESH_RUNS):
+                    sampler = Sampler(**case.settings, seed=seed)
+                    subjects.run_drafter(self._unused.snapshot(), case, sampler)
+                self.keeps_state = True
 
     def depths(self) -> tuple[int | None, int | None]:
         """The depth covered and the depth drafted, or None if the deep cases were not finished.

@@ -49,7 +49,7 @@ def benchmark(
     """Time each of `drafters` against plain decoding. After a warm-up, they take turns.
 
     `prompts` is a file or a list, and by default one of the course's for each task. The `options`
-    are those of `generate`.
+    are those of `generate`, with a seed of 0. The drafters learn nothing, since copies are timed.
     """
     require_model("target", target)
     if not (isinstance(drafters, Mapping) and drafters):
@@ -63,6 +63,10 @@ def benchmark(
     if not chosen:
         raise ValueError("There are no prompts. Give at least one.")
     encoded = encode_prompts(chosen, target, max_new_tokens)
-    contender = ours(target, {BASELINE: None, **drafters}, **options)
+    copies = {
+        name: each.snapshot() if isinstance(each, Drafter) else each
+        for name, each in drafters.items()
+    }
+    contender = ours(target, {BASELINE: None, **copies}, **{"seed": 0} | options)
     rows = list(interleave([contender], encoded, max_new_tokens))
     return Benchmark(rows, greedy=not options.get("temperature"))

@@ -12,25 +12,28 @@ import torch
 
 from specdec_lab.drafters import NEED_A_DRAFT
 from specdec_lab.drafters.draft_model import DEFAULT_K
+from specdec_lab.drafters.formats.published import is_published
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Model
+from specdec_lab.models.hub import locate, model_files
 from specdec_lab.models.loading import load
 from specdec_lab.models.prompts import FIXED_DATE
+from specdec_lab.models.sources import Checkpoint
 from specdec_lab.tools.bench.answer import Contender
 from specdec_lab.tools.bench.contenders import make_drafters, ours, weights_by_method
-from specdec_lab.tools.bench.metrics import BASELINE
+from specdec_lab.tools.bench.metrics import BASELINE, MIN_PROMPTS
 from specdec_lab.tools.bench.peer_llama_cpp import LlamaServer
 from specdec_lab.tools.bench.peer_transformers import Weights, parse_setting, transformers_peers
 from specdec_lab.tools.bench.prompts import Prompts, from_arguments
 from specdec_lab.tools.bench.report import report
-from specdec_lab.tools.bench.results import Results, begin_or_resume, figure_path
+from specdec_lab.tools.bench.results import CODE, Results, begin_or_resume, figure_path
 from specdec_lab.tools.bench.run import encode_prompts, interleave
 from specdec_lab.tools.bench.settings import Settings
 from specdec_lab.tools.machine import describe_machine
 from specdec_lab.tools.own_drafter import OwnDrafter, is_own_drafter
 from specdec_lab.tools.profiles import Profile, choose_profile
 from specdec_lab.tools.sampling_options import Sampling
-from specdec_lab.utils.files import can_write, write_atomically
+from specdec_lab.utils.files import PACKAGE, can_write, digest, write_atomically
 
 # A decoder is one of our methods, or a mode of transformers' such as "assisted".
 OWN_WITH_A_DRAFT = "a class of yours that takes a draft"
@@ -47,7 +50,7 @@ DECODERS_FOR_OPTION = {
 def bench(args: Namespace) -> None:
     device = hardware.choose_device(args.device)
     profile = choose_profile(args.profile, device)
-    prompts = from_arguments(args, default_count=max(profile.bench_prompts, len(args.tasks)))
+    prompts = from_arguments(args, default_count=max(profile.bench_prompts, MIN_PROMPTS))
     sampling = Sampling.from_arguments(args)
     servers = [LlamaServer(address, sampling) for address in args.llama_cpp]
     if len({server.name for server in servers}) < len(servers):
@@ -55,6 +58,7 @@ def bench(args: Namespace) -> None:
     settings = _choose_settings(args, profile, device, prompts, servers)
 
     new_results = Results(settings.record(), describe_machine(device))
+    new_results.inputs = _inputs(settings, servers)
     results, path = begin_or_resume(new_results, args.out)
     save_to = path if can_write(path) else None
     if not save_to:
@@ -65,6 +69,8 @@ def bench(args: Namespace) -> None:
     print("; ".join(f"{key} {value}" for key, value in results.machine.items()))
     if results.rows:
         print(f"{path} already holds {len(results.rows)} of the {len(prompts)} prompts.")
+    if results.rows and not results.inputs:
+        print("It does not record the models' weights, so it may be of other ones.")
     try:
         if not results.finished:
             _measure(settings, prompts, servers, results, save_to)
@@ -118,6 +124,23 @@ def _choose_settings(
         quantize=args.quantize,
         draft_quantize=args.draft_quantize,
     )
+
+
+def _inputs(settings: Settings, servers: list[LlamaServer]) -> dict[str, str]:
+    """A hash of each thing that the rows depend on and that the settings only name."""
+    files: dict[str, list[Path]] = {}
+    for name in settings.target, *settings.drafts:
+        files[name] = [
+            file for folder in Checkpoint(name).folders() for file in model_files(folder)
+        ]
+    for name in (settings.weights or {}).values():
+        files[name] = model_files(locate(name)) if is_published(name) else [Path(name).expanduser()]
+    for name in filter(is_own_drafter, settings.methods):
+        files[name] = OwnDrafter.named(name).source_files()
+    for server in servers:
+        files[server.name] = server.local_files()
+    files[CODE] = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return {name: digest(*paths) for name, paths in files.items()}
 
 
 def _check_options(args: Namespace, decoders: set[str], device: torch.device) -> None:
@@ -213,8 +236,10 @@ def _require_same_engines(before: dict[str, str], now: dict[str, str], path: Pat
 
 def _show(results: Results, path: Path | None) -> None:
     print(f"\n{report(results.rows, results.greedy)}\n")
-    if path:
+    if path and results.finished and not figure_path(path).exists():  # it may have been edited
         from specdec_lab.tools.bench.figure import speedup_figure  # matplotlib is slow to load
 
         write_atomically(figure_path(path), speedup_figure(results.rows)._repr_png_())
         print(f"Saved {path} and {figure_path(path)}.")
+    elif path:
+        print(f"The results are in {path}.")

@@ -29,7 +29,7 @@ MARKERS = "os^vDPX"
 
 
 def speedup_figure(rows: Sequence[Row]) -> Picture:
-    """Each decoder against plain decoding, task by task, with its 95% interval."""
+    """Each decoder against plain decoding, task by task, with any 95% interval."""
     tasks = list(by_task(rows).items())[:MAX_TASKS]
     labels = ["all tasks", *(literal(task[:MAX_LABEL_LENGTH]) for task, _ in tasks)]
     groups = [rows, *(task_rows for _, task_rows in tasks)]

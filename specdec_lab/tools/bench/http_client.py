@@ -3,6 +3,7 @@
 httpx2 is imported only once a server is used, because `python course.py gpu` may not have it.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -16,6 +17,7 @@ MAX_ERROR_BYTES = 2000
 METADATA_TIMEOUT = 10  # seconds, for a request that generates no text
 LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 END_OF_STREAM = "[DONE]"  # the last event in OpenAI's protocol
+UNKNOWN_LINE = re.compile(rb"(?m)^(?!(\xef\xbb\xbf)?(data|id|retry|event)?:)\S.*|^event: ?error")
 
 
 class StatusError(OSError):
@@ -77,9 +79,14 @@ class HttpClient:
         )
         streamed = False
         for event in httpx2.EventSource(stream, max_event_size=None):
+            if event.event == "error":
+                raise OSError(f"the server said: {event.data}")
             if event.data:
                 streamed = True
                 yield event.data.strip()
+        # The protocol drops a line that it does not know, and some servers report errors in one.
+        if streamed and (unknown := UNKNOWN_LINE.search(received)):
+            raise OSError(f"the server said: {unknown[0].decode(errors='replace')}")
         if not streamed and received.strip():
             yield received.decode(errors="replace")
             yield END_OF_STREAM

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from statistics import NormalDist
 
 import numpy as np
 
@@ -10,13 +11,13 @@ from specdec_lab.tools.bench.answer import Answer, Row
 from specdec_lab.trace import Counts
 
 BASELINE = "plain"
-RESAMPLES = 4000
+MIN_PROMPTS = 9  # for an interval; with fewer, its own width would be a guess
 
 
 @dataclass(frozen=True)
 class Ratio:
     value: float
-    low: float | None  # a 95% interval; one prompt gives none
+    low: float | None  # a 95% interval, if there are enough prompts for one
     high: float | None
 
 
@@ -63,28 +64,43 @@ def figures(rows: Sequence[Row], name: str, greedy: bool = True) -> Figures:
     )
 
 
-def speedup(rows: Sequence[Row], name: str, over: str, after_prefill: bool = False) -> Ratio | None:
-    """The interval is a paired bootstrap: both decoders get the same resamples of the prompts."""
+def speedup(
+    rows: Sequence[Row],
+    name: str,
+    over: str,
+    after_prefill: bool = False,
+    min_prompts: int = MIN_PROMPTS,
+) -> Ratio | None:
+    """The interval is Student's, with the jackknife's standard error for the ratio's logarithm.
+
+    A bootstrap's would be too narrow: on 9 prompts it holds the true ratio only 9 times in 10.
+    """
     work = np.stack(  # (2 decoders, prompts, tokens and seconds)
         [_tokens_and_seconds(_answers_of(rows, decoder), after_prefill) for decoder in (name, over)]
     )
-    if not (work.sum(axis=1) > 0).all():
+    totals = work.sum(axis=1, keepdims=True)
+    if not (totals > 0).all():
         return None
-
-    # How often each prompt is in each sample. The first sample is the real one.
-    prompts = len(rows)
-    resamples = np.random.default_rng(0).multinomial(prompts, [1 / prompts] * prompts, RESAMPLES)
-    samples = np.vstack([np.ones(prompts), resamples])  # (samples, prompts)
-    totals = samples @ work  # (2 decoders, samples, tokens and seconds)
-    has_rates = (totals > 0).all(axis=(0, 2))
-    totals = totals[:, has_rates]
-
-    rates, baseline_rates = totals[..., 0] / totals[..., 1]
-    value, *resampled = (rates / baseline_rates).tolist()
-    if prompts == 1:
+    value = _ratios(totals).item()
+    without_one = totals - work
+    if len(rows) < min_prompts or not (without_one > 0).all():
         return Ratio(value, None, None)
-    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
-    return Ratio(value, low, high)
+    degrees = len(rows) - 1
+    standard_error = np.sqrt(degrees * np.log(_ratios(without_one)).var())
+    factor = float(np.exp(_student_quantile(degrees) * standard_error))
+    return Ratio(value, value / factor, value * factor)
+
+
+def _ratios(totals: np.ndarray) -> np.ndarray:
+    """From (2 decoders, samples, tokens and seconds) to the ratio of their rates (samples,)."""
+    rates, baseline_rates = totals[..., 0] / totals[..., 1]
+    return rates / baseline_rates
+
+
+def _student_quantile(degrees: int) -> float:
+    """The 97.5th percentile of t, by Fisher's expansion. From 5 degrees on it is within 1%."""
+    z = NormalDist().inv_cdf(0.975)
+    return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
 
 
 def by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:

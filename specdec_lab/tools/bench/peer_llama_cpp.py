@@ -1,7 +1,7 @@
 """A running `llama-server`, as a contender. How it speculates is set when it is started."""
 
 import json
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +25,11 @@ class LlamaServer:
         properties = self._request("props", METADATA_TIMEOUT)
         model_path = PureWindowsPath(str(properties.get("model_path")))  # splits at / and at \
         return f"{model_path.name}, build {properties.get('build_info')}"
+
+    def local_files(self) -> list[Path]:
+        """Its weights, if it runs on this machine."""
+        path = Path(str(self._request("props", METADATA_TIMEOUT).get("model_path")))
+        return [path] if path.suffix == ".gguf" and path.is_file() else []
 
     def __call__(self, ids: list[int], max_new_tokens: int) -> dict[str, Answer]:
         sampler = self.sampling.sampler()
@@ -68,6 +73,8 @@ class LlamaServer:
 
 def _answer_from(reply: dict[str, Any], seconds: float) -> Answer:
     tokens = [int(token) for token in reply["tokens"]]
+    if not tokens:
+        raise ValueError("an empty answer")
     timings = reply["timings"]
     accepted = int(timings.get("draft_n_accepted", 0))
     return Answer(

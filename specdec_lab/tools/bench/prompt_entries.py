@@ -3,15 +3,23 @@
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
-TEXT_KEYS = ("prompt", "question", "instruction", "input", "text", "prompts")  # the first wins
+from specdec_lab.models.prompts import REQUEST
+
+# Where an entry has several of these, the first is its prompt.
+TEXT_KEYS = ("prompt", "question", "instruction", "input", "text", "prompts", "query")
 LOG_KEYS = ("conversations", "conversation")  # a chat that is the prompt only if nothing else is
+HISTORY_KEYS = ("history", "chathistory")  # the turns before the prompt, as in Alpaca's format
 SYSTEM_KEYS = ("system", "systemprompt", "systemmessage")
-# Fields of a request that would change its answer. A measurement has one setting for all prompts.
-REQUEST_FIELDS = """tools tool_choice tool_calls functions function_call response_format temperature
-    top_p top_k max_tokens max_completion_tokens stop frequency_penalty presence_penalty
-    reasoning_effort chat_template_kwargs""".split()  # noqa: SIM905
+# A request's settings for decoding. A measurement has one set of those for all its prompts.
+REQUEST_FIELDS = """tool_choice functions function_call response_format temperature top_p top_k
+    max_tokens max_completion_tokens stop frequency_penalty presence_penalty
+    reasoning_effort""".split()  # noqa: SIM905
+# These are part of the prompt, since a chat template reads them.
+TEMPLATE_FIELDS = {"tools": list, "chat_template_kwargs": dict}
+MESSAGE_FIELDS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text")  # types of the parts of a message
 PASSAGE_KEYS = ("context", "input")  # data sets keep the passage apart from the question
@@ -29,7 +37,7 @@ MT_BENCH = (
     "humanities",
 )
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 class BadEntry(ValueError):
@@ -45,12 +53,17 @@ def parse_entry(entry: Any) -> tuple[str, str | list[Message]]:
     messages = (
         _up_to_last_question(prompt) if is_conversation(prompt) else [_message("user", prompt)]
     )
+    if not is_conversation(prompt):  # a chat has its history in it
+        messages[:0] = _history(fields)
     system = next((fields[key] for key in SYSTEM_KEYS if fields.get(key)), None)
     if system and messages[0] != _message("system", system):
         messages.insert(0, _message("system", system))
     if sum(len(message["content"]) for message in messages) > MAX_PROMPT_LENGTH:
         raise BadEntry(f"has a prompt of over {MAX_PROMPT_LENGTH:,} characters. Shorten it.")
-    return task, messages[0]["content"] if len(messages) == 1 else messages
+    if request := _template_fields(fields):
+        messages[0][REQUEST] = request
+    is_text = len(messages) == 1 and not request
+    return task, messages[0]["content"] if is_text else messages
 
 
 def plain_key(key: object) -> str:
@@ -81,7 +94,7 @@ def prompt_keys(fields: dict[str, Any]) -> list[str]:
 
 
 def dropped_fields(fields: dict[str, Any]) -> set[str]:
-    """The request's own settings, and its messages' tool calls."""
+    """The request's own settings, and any calls in the older form of OpenAI's API."""
     chats = [value for value in fields.values() if is_conversation(value)]
     parts = [fields, *(fields_of(message) for chat in chats for message in chat)]
     given = {key for part in parts for key, value in part.items() if value not in (None, "", [])}
@@ -128,28 +141,70 @@ def _prompt(fields: dict[str, Any]) -> Any:
         prompt = fields["turns"][0]
     if not (isinstance(prompt, str) and prompt.strip()):
         return prompt
-    passages = [str(fields[key]) for key in PASSAGE_KEYS if fields.get(key)]
+    passages = [text for key in PASSAGE_KEYS for text in _passages(key, fields.get(key))]
     parts = dict.fromkeys([prompt, *passages])  # "input" may be the prompt itself
     return "\n\n".join(part for part in parts if part)
 
 
-def _up_to_last_question(conversation: list[dict[str, Any]]) -> list[Message]:
-    """A chat log ends with the answer that was given, and the prompt is what came before it."""
+def _passages(key: str, value: Any) -> list[str]:
+    passages = value if isinstance(value, list) else [value]
+    if not all(isinstance(passage, str | int | float | None) for passage in passages):
+        raise BadEntry(f'has under "{key}" something that is not text. Make it text, or rename it.')
+    return [str(passage) for passage in passages if passage not in (None, "")]
+
+
+def _template_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    given = {name: _unpacked(fields.get(plain_key(name))) for name in TEMPLATE_FIELDS}
+    for name, kind in TEMPLATE_FIELDS.items():
+        if given[name] and not isinstance(given[name], kind):
+            raise BadEntry(f'needs a {kind.__name__} under "{name}". Correct it, or rename it.')
+    return {name: value for name, value in given.items() if value}
+
+
+def _unpacked(value: Any) -> Any:
+    """A table or a data set may hold a list as JSON text."""
+    with suppress(TypeError, ValueError):
+        return json.loads(value)
+    return value
+
+
+def _history(fields: dict[str, Any]) -> list[Message]:
+    """Messages, or pairs of a question and its answer."""
+    history = _unpacked(next((fields[key] for key in HISTORY_KEYS if fields.get(key)), []))
+    if is_conversation(history):
+        return [_message(*turn) for turn in _turns(history)]
+    is_list = isinstance(history, list)
+    if not (is_list and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)):
+        raise BadEntry("has a history that is neither messages nor pairs of texts. Correct it.")
+    turns = (turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True))
+    return [_message(role, content) for role, content in turns]
+
+
+def _turns(conversation: list[dict[str, Any]]) -> list[tuple[str, Any, dict[str, Any]]]:
+    """Each message's role, its content, and its other fields."""
     turns = []
     for item in conversation:
         fields = fields_of(item)
         content = fields.get("content", fields.get("value"))
         if _role(fields) == "tool" and isinstance(content, dict):
             content = json.dumps(content)
-        turns.append((_role(fields), "" if content is None else content))  # a tool call has none
+        content = "" if content is None else content  # a tool call has none
+        others = {name: fields.get(plain_key(name)) for name in MESSAGE_FIELDS}
+        turns.append((_role(fields), content, {key: each for key, each in others.items() if each}))
+    return turns
+
+
+def _up_to_last_question(conversation: list[dict[str, Any]]) -> list[Message]:
+    """A chat log ends with the answer that was given, and the prompt is what came before it."""
+    turns = _turns(conversation)
     while turns and turns[-1][0] != "user":
         turns.pop()
     if not turns:
         raise BadEntry('has messages, but none with the role "user". Add the question.')
-    return [_message(role, content) for role, content in turns]
+    return [_message(*turn) for turn in turns]
 
 
-def _message(role: str, content: Any) -> Message:
+def _message(role: str, content: Any, others: Message | None = None) -> Message:
     """`content` is text, or a list of parts as in OpenAI's API. Only the user's cannot be empty."""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         if any(part.get("type") not in TEXT_PARTS for part in content):
@@ -157,7 +212,7 @@ def _message(role: str, content: Any) -> Message:
         content = "\n".join(_require_text(part.get("text")) for part in content)
     if role == "user" or content != "":
         _require_text(content)
-    return {"role": role, "content": content}
+    return {"role": role, "content": content, **(others or {})}
 
 
 def _require_text(value: Any) -> str:

@@ -1,9 +1,12 @@
-"""Prompt files as people save them: text, JSON, JSON Lines and CSV."""
+"""Prompt files as people save and publish them. The ending says what a file is."""
 
+import gzip
 import json
 import logging
 import os
 import re
+import zlib
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +20,18 @@ from specdec_lab.tools.bench.prompt_entries import (
     parse_entry,
     prompt_keys,
 )
-from specdec_lab.tools.bench.prompt_tables import TITLES, Entries, looks_like_a_table, table_entries
+from specdec_lab.tools.bench.prompt_tables import TITLES, Entries, is_table, table_entries
 
+ENDINGS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 MAX_FILE_BYTES = 50_000_000
+MAX_UNPACKED_BYTES = 1_000_000_000  # of gzip and Parquet, in which whole data sets are published
 MAX_LINES = 1_000_000  # and prompts
 SAVE_AS_TEXT = 'Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
+NOT_TEXT = {
+    b"\x1f\x8b": "a gzip file. Add .gz to its name",
+    b"PAR1\x15": "a Parquet file. End its name with .parquet",
+    b"PK\x03\x04": f"a workbook or a zip file. {SAVE_AS_TEXT[:-1]}",
+}
 
 STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
 START_OF_VALUE = re.compile(r"[^\s,\ufeff]")  # files that were joined keep their BOMs
@@ -32,14 +42,25 @@ Prompts = list[tuple[str, Any]]  # a task, and a text or chat messages
 
 
 def read_prompts(path: str | os.PathLike[str]) -> Prompts:
-    """(task, prompt) pairs. The file's ending says what format it is in."""
+    """(task, prompt) pairs."""
     path = Path(path)
+    is_zipped = path.suffix.lower() == ".gz"
+    ending = Path(path.stem if is_zipped else path).suffix.lower()
     if not path.is_file():
         raise ValueError(f"{path} is not a file. Give a .txt, .json, .jsonl or .csv of prompts.")
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if ending not in ENDINGS or (is_zipped and ending == ".parquet"):
+        raise ValueError(
+            f"{path} has none of the endings that are read: {', '.join(ENDINGS)}, and .gz after "
+            f'any but the last. Rename it, or save it again: from a spreadsheet as "CSV UTF-8".'
+        )
+    if not (is_zipped or ending == ".parquet") and path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES // 10**6} MB. Keep a sample of it.")
     try:
-        prompts = parse_entries(_entries(_read_text(path), path.suffix.lower()), str(path))
+        if ending == ".parquet":
+            entries = _parquet_entries(path)
+        else:
+            entries = _entries(_read_text(_unzip(path) if is_zipped else path.read_bytes()), ending)
+        prompts = parse_entries(entries, str(path))
     except ValueError as error:  # each message begins with a place in the file
         raise ValueError(f"{path}, {error}") from None
     if not prompts:
@@ -79,10 +100,43 @@ def parse_entries(entries: Entries, source: str) -> Prompts:
     return prompts
 
 
-def _read_text(path: Path) -> str:
-    """Unicode only: in a short file, one legacy code page cannot be told from another."""
+def _parquet_entries(path: Path) -> Entries:
+    from pyarrow import ArrowException, parquet
+
     try:
-        text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+        with parquet.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            _require_unpacked_size(sum(group.total_byte_size for group in groups))
+            rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (ArrowException, OSError) as error:
+        raise ValueError(f"as Parquet, cannot be read ({error}). Download it again.") from None
+
+
+def _unzip(path: Path) -> bytes:
+    try:
+        with gzip.open(path) as file:
+            content = file.read(MAX_UNPACKED_BYTES + 1)
+    except (EOFError, OSError, zlib.error) as error:
+        raise ValueError(f"as gzip, cannot be read ({error}). Download it again.") from None
+    _require_unpacked_size(len(content))
+    return content
+
+
+def _require_unpacked_size(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise ValueError(
+            f"unpacked, is over {MAX_UNPACKED_BYTES // 10**9} GB. Keep a sample of it."
+        )
+
+
+def _read_text(content: bytes) -> str:
+    """Unicode only: in a short file, one legacy code page cannot be told from another."""
+    for start, kind in NOT_TEXT.items():
+        if content.startswith(start):
+            raise ValueError(f"line 1 is not text, but the start of {kind}.")
+    try:
+        text = TextIOWrapper(BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         line = 1 + error.object.count(b"\n", 0, error.start)
         raise ValueError(f"line {line} is not UTF-8 or UTF-16 text. {SAVE_AS_TEXT}") from None
@@ -94,17 +148,27 @@ def _read_text(path: Path) -> str:
     return text
 
 
-def _entries(text: str, suffix: str) -> Entries:
-    if suffix in (".csv", ".tsv"):
-        return table_entries(text)
-    if suffix in (".json", ".jsonl", ".ndjson") or STARTS_AS_JSON.match(text):
-        return _json_entries(text, json_lines=suffix != ".json")
-    return table_entries(text) if looks_like_a_table(text) else _text_entries(text)
+def _entries(text: str, ending: str) -> Entries:
+    if "json" in ending:
+        return _json_entries(text, json_lines=ending != ".json")
+    if STARTS_AS_JSON.match(text):
+        raise ValueError("line 1 begins as JSON does. End the file's name with .json or .jsonl.")
+    if ending != ".txt" and text.lstrip().startswith("```"):
+        raise ValueError("line 1 is a Markdown fence. Delete it, and the one at the end.")
+    text = text.replace("\n\ufeff", "\n")  # files that were joined keep their BOMs
+    if "\ufeff" in text:
+        line = 1 + text.count("\n", 0, text.index("\ufeff"))
+        raise ValueError(
+            f"line {line} has a byte-order mark (U+FEFF) inside it, as where two files were "
+            "joined. Delete the mark, and break the line there if a new one begins."
+        )
+    return table_entries(text) if ending != ".txt" or is_table(text) else _text_entries(text)
 
 
 def _text_entries(text: str) -> Entries:
     for number, line in enumerate(text.split("\n"), 1):
-        prompt = line.strip()
+        is_indented = line.startswith(("  ", "\t"))
+        prompt = line.rstrip() if is_indented else line.strip()
         if prompt and prompt.casefold() not in TITLES:
             yield f"line {number}", prompt
 
@@ -129,6 +193,13 @@ def _json_entries(text: str, json_lines: bool) -> Entries:
                 "plain text with .txt."
             ) from None
 
+        if isinstance(value, list) and any(isinstance(item, str) for item in value):
+            is_whole_file = not (text[:start].strip() or START_OF_VALUE.search(text, end))
+            if json_lines or not is_whole_file:
+                raise ValueError(
+                    f"line {line} is a list of texts, which may be prompts, turns, or a task and a "
+                    'prompt. Write {"task": ..., "prompt": ...}, or one list in a .json file.'
+                )
         entries = _list_of_entries(value)
         if entries is None:
             yield f"line {line}", value

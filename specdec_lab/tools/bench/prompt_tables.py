@@ -1,4 +1,8 @@
-"""Prompts in a table, as a spreadsheet saves one: find its header and its delimiter."""
+"""Prompts in a table, as a spreadsheet saves one: find its header and its delimiter.
+
+The header is the first row that names a prompt column and cannot be data. A row can be data if one
+above it is as wide, unless every cell in it is a usual name for a column.
+"""
 
 import csv
 import re
@@ -8,106 +12,147 @@ from io import StringIO
 from itertools import islice
 from typing import Any, NamedTuple
 
-from specdec_lab.tools.bench.prompt_entries import MAX_PROMPT_LENGTH, TEXT_KEYS
+from specdec_lab.tools.bench.prompt_entries import (
+    MAX_PROMPT_LENGTH,
+    PASSAGE_KEYS,
+    SYSTEM_KEYS,
+    TEXT_KEYS,
+    plain_key,
+)
 
 TITLES = ("prompt", "prompts")  # a line that says only this is a heading
+USUAL_NAMES = {*TEXT_KEYS, *PASSAGE_KEYS, *SYSTEM_KEYS, "task", "category", "id", "type", "label"}
+USUAL_NAMES |= {"answer", "output", "response", "completion", "reference", "source", "notes"}
 HEADER_WITHIN = 20  # rows
+DELIMITERS = ",;\t|"
 SINGLE_COLUMN = "\x1f"  # a delimiter that never occurs, so an unquoted comma is part of the text
-DELIMITERS = (SINGLE_COLUMN, ",", ";", "\t", "|")
+INDENT = "\0"  # stands for the first space of an indentation, which the parser would skip
 
 Entries = Iterator[tuple[str, Any]]  # each after its place in the file, such as "line 3"
 
 
-class Header(NamedTuple):
-    line: int
-    names: list[str]
+class Row(NamedTuple):
+    line: int  # its first
+    cells: list[str]  # up to the last that is in use
     delimiter: str
 
     @property
-    def prompt_key(self) -> str:
-        return next(key for key in TEXT_KEYS if key in self.names)
+    def names(self) -> list[str]:
+        return [plain_key(cell) for cell in self.cells]
 
     @property
-    def prompt_column(self) -> int:
-        return self.names.index(self.prompt_key)
+    def prompt_key(self) -> str | None:
+        return next((key for key in TEXT_KEYS if key in self.names), None)
+
+    @property
+    def is_only_names(self) -> bool:
+        return bool(self.prompt_key) and USUAL_NAMES.issuperset(self.names)
 
 
-def looks_like_a_table(text: str) -> bool:
-    """Does a text file have a header of several columns, as Excel's "Unicode Text" has?"""
-    lines = [line.casefold() for line in text.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]]
-    for line in lines:
-        names = [cell.strip(' "') for cell in line.split("\t") if cell.strip()]
-        if len(names) > 1 and not set(names).isdisjoint(TEXT_KEYS):
-            return True
-    # Prose has commas too, so they count only in the first line, and with no space after them.
-    first_line = next(filter(str.strip, lines), "")
-    names = [cell.strip('"') for cell in re.split("[,;]", first_line.strip())]
-    return len(names) > 1 and "prompt" in names
+def is_table(text: str) -> bool:
+    """Does a .txt file have a header of several columns, as a spreadsheet's text format has?"""
+    header = _find_header(text)
+    if header is None or len(header.cells) < 2:
+        return False
+    # Prose has commas too, and may mention a "text" or an "input".
+    return header.delimiter == "\t" or (header.is_only_names and header.prompt_key == "prompt")
 
 
 def table_entries(text: str) -> Entries:
     header = _find_header(text)
-    if repeated := [key for key in TEXT_KEYS if header.names.count(key) > 1]:
+    if header is None:
+        raise ValueError(
+            'line 1 is not a header with a column called "prompt", and nor is one found below a '
+            "title. Give the column that name, in the first line."
+        )
+    names = header.names
+    if repeated := [key for key in TEXT_KEYS if names.count(key) > 1]:
         raise ValueError(f'line {header.line} has two columns called "{repeated[0]}". Rename one.')
-    for line, cells in _csv_rows(text, header.delimiter):
-        names = [cell.casefold() for cell in cells]
-        is_heading = names == header.names or " ".join(names) in TITLES
-        if line <= header.line or is_heading:
+    if f"{header.delimiter} " not in text.split("\n", header.line)[header.line - 1]:
+        # One space after a delimiter is padding. So are more, if the header has any.
+        text = re.sub(rf'(?m)(^|[{header.delimiter}]) (?= +[^ "])', rf"\1{INDENT}", text)
+
+    rows = [row for row in _rows(text, header.delimiter) if row.line > header.line]
+    _require_no_other_header(header, rows)
+    for row in rows:
+        if row.names == names or " ".join(row.names) in TITLES:  # as where files were joined
             continue
-        if len(cells) > len(header.names):
+        if len(row.cells) > len(names):
             raise ValueError(
-                f"line {line} has more cells than the header. Quote a prompt that has "
+                f"line {row.line} has more cells than the header. Quote a prompt that has "
                 f"{header.delimiter!r} in it."
             )
-        yield f"line {line}", dict(zip(header.names, cells, strict=False))
+        yield f"line {row.line}", dict(zip(names, row.cells, strict=False))
 
 
-def _find_header(text: str) -> Header:
-    """The first row to name a prompt column, under the delimiter that gives it most names."""
-    candidates = []
-    for delimiter in DELIMITERS:
-        with suppress(ValueError):  # under the wrong delimiter, quotes make no sense
-            for line, cells in islice(_csv_rows(text, delimiter, strict=False), HEADER_WITHIN):
-                names = [cell.casefold() for cell in cells]
-                if any(name in TEXT_KEYS for name in names):
-                    candidates.append(Header(line, names, delimiter))
-    if not candidates:
-        raise ValueError('line 1 is not a header. Add one that has a column called "prompt".')
+def _find_header(text: str) -> Row | None:
+    found = [row for delimiter in DELIMITERS for row in _possible_headers(text, delimiter)]
+    # A lone name is a row under every delimiter. Otherwise it is a line inside a quoted cell.
+    lone = [row.line for row in found if len(row.cells) == 1]
+    found = [
+        row._replace(delimiter=SINGLE_COLUMN) if lone.count(row.line) == len(DELIMITERS) else row
+        for row in found
+        if len(row.cells) > 1 or lone.count(row.line) == len(DELIMITERS) or _is_padded(row, text)
+    ]
 
-    def rank(header: Header) -> tuple[bool, int, int]:
-        may_be_title = header.names == ["prompts"]  # so it is the header only if nothing else is
-        return may_be_title, header.line, -len(header.names)
+    def rank(row: Row) -> tuple[bool, bool, int]:
+        """A title, or headings for groups of columns, may have a column's name in them too."""
+        following = (each.line for each in _rows(text, ",", strict=False) if each.line > row.line)
+        next_line = next(following, None)
+        is_above_names = any(
+            other.line == next_line and other.is_only_names and len(other.cells) > 1
+            for other in found
+        )
+        return row.names == ["prompts"], is_above_names, row.line
 
-    header = min(candidates, key=rank)
-    return _header_below(header, text) or header
-
-
-def _header_below(header: Header, text: str) -> Header | None:
-    """The real header, if the row that we took for it only has headings for groups of columns."""
-    rows = _csv_rows(text, header.delimiter, strict=False)
-    line, cells = next((row for row in rows if row[0] > header.line), (0, []))
-    below = Header(line, [cell.casefold() for cell in cells], header.delimiter)
-    if len(below.names) < 2 or set(below.names).isdisjoint(TEXT_KEYS):
-        return None
-    if below.prompt_column == header.prompt_column:  # or the first prompt would be that word
-        return below
-    if below.prompt_key == "prompt" != header.prompt_key:
-        raise ValueError(f"line {header.line} and line {line} could each be the header. Keep one.")
-    return None
+    return min(found, key=rank, default=None)
 
 
-def _csv_rows(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty: its first line's number, and its cells up to the last in use."""
+def _is_padded(row: Row, text: str) -> bool:
+    """Is it followed by empty cells, as in "prompt,,"?"""
+    return row.delimiter in text.split("\n", row.line)[row.line - 1]
+
+
+def _possible_headers(text: str, delimiter: str) -> Iterator[Row]:
+    widest_above = 0
+    with suppress(ValueError):  # under the wrong delimiter, quotes make no sense
+        for row in islice(_rows(text, delimiter, strict=False), HEADER_WITHIN):
+            if row.is_only_names or (row.prompt_key and len(row.cells) > widest_above):
+                yield row
+            widest_above = max(widest_above, len(row.cells))
+
+
+def _require_no_other_header(header: Row, rows: list[Row]) -> None:
+    for row in rows:
+        is_under_headings = row is rows[0] and row.prompt_key == "prompt" != header.prompt_key
+        if len(row.cells) > 1 and row.names != header.names:  # noqa: SIM102
+            if is_under_headings or (row.is_only_names and row.prompt_key == header.prompt_key):
+                raise ValueError(
+                    f"line {header.line} and line {row.line} could each be the header. Keep one."
+                )
+    # In a file with no header, a first row such as "Why is it blue?,text" looks like one.
+    column = header.names.index(header.prompt_key or "")
+    has_a_sentence = any(re.search(r"\S \S+ \S|[?.!]$", cell) for cell in header.cells)
+    has_labels = all(len("".join(row.cells[column : column + 1]).split()) == 1 for row in rows)
+    if rows and has_a_sentence and has_labels and header.prompt_key != "prompt":
+        raise ValueError(
+            f'line {header.line} may be data, since its "{header.prompt_key}" has only single '
+            'words under it. Begin the file with a header that has a column called "prompt".'
+        )
+
+
+def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
+    """Those that are not empty."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_PROMPT_LENGTH))
     reader = csv.reader(StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.replace(INDENT, " ").rstrip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield line, cells
+                yield Row(line, cells, delimiter)
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(

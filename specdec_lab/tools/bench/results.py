@@ -13,6 +13,7 @@ from specdec_lab.utils.files import unique_name, write_atomically
 
 FORMAT = "specdec-lab bench"
 VERSION = 1
+CODE = "specdec-lab's code"  # among a run's inputs
 FOLDER = Path("bench-results")
 
 
@@ -22,6 +23,7 @@ class Results:
     machine: dict[str, str]
     engines: dict[str, str] = field(default_factory=dict)  # a description of each, by role
     rows: list[Row] = field(default_factory=list)
+    inputs: dict[str, str] = field(default_factory=dict)  # a hash of each model's files, by name
 
     @property
     def finished(self) -> bool:
@@ -31,11 +33,16 @@ class Results:
     def greedy(self) -> bool:
         return not self.settings["sampling"]["temperature"]
 
-    def differences(self, other: "Results") -> list[str]:
-        """The settings and the properties of the machine in which two runs differ."""
+    def differences(self, stored: "Results") -> list[str]:
+        """Why this run is not the `stored` one: its settings, its machine, or its files."""
         ours = self.settings | self.machine
-        theirs = other.settings | other.machine
-        return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        theirs = stored.settings | stored.machine
+        if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+            return changed
+        if not stored.inputs:  # it can be shown, and nothing can safely be added to it
+            return [] if stored.finished else ["the record of its models' files, which it lacks"]
+        changed = [name for name in self.inputs if self.inputs[name] != stored.inputs.get(name)]
+        return [f"the files of {name}" for name in changed if name != CODE or not stored.finished]
 
     def save(self, path: Path) -> None:
         def summarise(rows: list[Row]) -> dict[str, Any]:
@@ -58,6 +65,7 @@ class Results:
                     machine=dict(content["machine"]),
                     engines=dict(content["engines"]),
                     rows=[_read_row(row) for row in content["rows"]],
+                    inputs=dict(content.get("inputs", {})),
                 )
                 results._check()
                 return results

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from specdec_lab.models.prompts import split_request
 from specdec_lab.tools.bench.http_client import (
     END_OF_STREAM,
     METADATA_TIMEOUT,
@@ -136,6 +137,8 @@ class Server:
                     finished |= _record_event(_parse_event(data), reply, perf_counter() - began)
             if not finished:
                 raise ValueError("the reply broke off before its end")
+            if reply.first_token_seconds is None and not reply.tokens:
+                raise ValueError("the reply was empty")
         except (OSError, *MALFORMED_REPLY) as error:
             reply.error = self._safe_message(error)
         reply.seconds = perf_counter() - began
@@ -151,9 +154,11 @@ class Server:
     def _request_body(self, prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         if self.chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
+        prompt, request = split_request(prompt) if self.chat else (prompt, {})
         body = {
             "messages" if self.chat else "prompt": prompt,
             **options,
+            **request,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

@@ -18,7 +18,16 @@ from specdec_lab.models.loading import load
 from specdec_lab.models.prompts import FIXED_DATE, checked_template_kwargs
 from specdec_lab.tools.bench.prompts import Prompts, PromptSource, from_source
 from specdec_lab.tools.profiles import SMALLEST
-from specdec_lab.tools.train.corpus import NEW_TOKENS, NO_STATES, Plan, Text, write_corpus
+from specdec_lab.tools.train.corpus import (
+    NEW_TOKENS,
+    NO_STATES,
+    PROMPT_PARTS,
+    Plan,
+    Text,
+    is_written_by,
+    training_prompt,
+    write_corpus,
+)
 from specdec_lab.tools.train.distil import DistilTask
 from specdec_lab.tools.train.fit_adapter import fit_adapter
 from specdec_lab.tools.train.fit_block import BlockTask
@@ -26,7 +35,7 @@ from specdec_lab.tools.train.fit_heads import EagleTask, HeadTask, MedusaTask
 from specdec_lab.tools.train.fit_sequential import Eagle3Task, MtpTask
 from specdec_lab.tools.train.loop import fit, split
 from specdec_lab.utils.checks import whole_number
-from specdec_lab.utils.files import require_new_file
+from specdec_lab.utils.files import digest, require_new_file
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Defaults:
 
 
 EXIT_LAYER = 2
+MIN_ANSWER_TOKENS = 5  # in one answer at least, of those trained on and of those held out
 MAX_PROMPT_TOKENS = 4096  # every token's hidden states are held in memory
 DEFAULTS = {
     "self": Defaults(prompts=252, epochs=4),
@@ -63,13 +73,6 @@ class Data:
 
     count: int
     own: tuple[list[int], ...] = ()
-
-    def folder_name(self, kind: str, target: Model, weights: object) -> str:
-        """Texts are reused only for the same target and the same prompts."""
-        options = [
-            item for item in target.chat_template_kwargs.items() if item[0] not in FIXED_DATE
-        ]
-        return f"{kind}-{_hash(target.name, weights, *self.own, *options)}"
 
 
 def train(
@@ -160,8 +163,7 @@ def train_adapter(target: Model, out: Path, exit_layer: int, data: Data, epochs:
         raise ValueError(f"An adapter needs the tuned decoder, which does not run {target.name}.")
     if exit_layer >= target.layer_count:
         raise ValueError(f"--exit-layer must be under the target's {target.layer_count} layers.")
-    # The name is hashed too, since a fine-tuned model may have its base model's fingerprint.
-    folder = out.parent / data.folder_name("texts", target, fingerprint(target))
+    folder = _texts_folder("texts", target, data, out)
     corpus = _corpus(target, data, folder, NO_STATES)
     checkpoint = _checkpoint(folder, out, "self", exit_layer)
     adapter = fit_adapter(target, corpus, exit_layer, epochs, checkpoint=checkpoint)
@@ -172,10 +174,10 @@ def train_adapter(target: Model, out: Path, exit_layer: int, data: Data, epochs:
 
 def train_heads(method: str, target: Model, out: Path, data: Data, epochs: int) -> None:
     if method in ("eagle3", "mtp", "dflash", "dspark"):
-        folder = _folder_with_states(target, out, data, "fused-states")
+        folder = _texts_folder("fused-states", target, data, out)
         plan = plan_with_fused_states(target)
     else:
-        folder = _folder_with_states(target, out, data)
+        folder = _texts_folder("states", target, data, out)
         plan = plan_with_states(target)
     training, held_out = split(_corpus(target, data, folder, plan))
     task = HEAD_TASKS[method](target, training)
@@ -189,7 +191,7 @@ def train_heads(method: str, target: Model, out: Path, data: Data, epochs: int) 
 def train_draft(target: Model, draft: Model, out: Path, data: Data, epochs: int) -> None:
     assert isinstance(draft, TransformersModel)
     task = DistilTask(target, draft)
-    folder = _folder_with_states(target, out, data)
+    folder = _texts_folder("states", target, data, out)
     training, held_out = split(_corpus(target, data, folder, plan_with_states(target)))
     checkpoint = _checkpoint(folder, out, "draft", draft.name)
     fit(task, training, held_out, epochs, checkpoint)
@@ -201,8 +203,6 @@ def train_draft(target: Model, draft: Model, out: Path, data: Data, epochs: int)
 def _corpus(target: Model, data: Data, folder: Path, plan: Plan) -> list[list[Text]]:
     if data.count < 2:
         raise ValueError("--prompts must be 2 or more, since the first is held out.")
-    if target.tokenizer is None:
-        raise ValueError(f"{target.name} has no tokenizer to read prompts with. Save one there.")
     if not target.scores_trees:
         raise ValueError(
             f"Answers are written as the branches of a tree, and {target.name} cannot score one. "
@@ -212,13 +212,31 @@ def _corpus(target: Model, data: Data, folder: Path, plan: Plan) -> list[list[Te
     corpus = write_corpus(target, data.count, folder, plan, data.own)
     tokens = sum(text.answer_length for texts in corpus for text in texts)
     print(f"{tokens} tokens of answers")
+    for texts in split(corpus):
+        if max(text.answer_length for text in texts) < MIN_ANSWER_TOKENS:
+            raise ValueError(
+                f"The answers of {target.name} in {folder} end within {MIN_ANSWER_TOKENS - 1} "
+                "tokens, so a drafter has nothing to learn. Give more prompts that need longer "
+                "answers, and check the model's chat template and end token."
+            )
     return corpus
 
 
-def _folder_with_states(target: Model, out: Path, data: Data, kind: str = "states") -> Path:
-    """Named after the target's weights. Its signature's hidden states vary with the device."""
-    weights = [round(weight, 2) for weight in target.signature.weights]
-    return out.parent / data.folder_name(kind, target, fingerprint(target) or weights)
+def _texts_folder(kind: str, target: Model, data: Data, out: Path) -> Path:
+    """Named after all that the texts depend on, so that they are never reused for anything else."""
+    if target.tokenizer is None:
+        raise ValueError(f"{target.name} has no tokenizer to read prompts with. Save one there.")
+    prompts = data.own or [PROMPT_PARTS, *(target.encode(training_prompt(n)) for n in range(50))]
+    ends = target.end_tokens, target.suppressed_tokens
+    folder = out.parent / f"{kind}-{digest(target.digest(), ends, *prompts)}"
+
+    # Version 1 named the folder after too little, so its texts must show whose they are.
+    weights = fingerprint(target) or [round(weight, 2) for weight in target.signature.weights]
+    options = [item for item in target.chat_template_kwargs.items() if item[0] not in FIXED_DATE]
+    earlier = out.parent / f"{kind}-{_hash(target.name, weights, *data.own, *options)}"
+    if earlier.is_dir() and not folder.exists() and is_written_by(target, earlier, data.own):
+        earlier.rename(folder)
+    return folder
 
 
 def _checkpoint(folder: Path, out: Path, method: str, *settings: object) -> Path:

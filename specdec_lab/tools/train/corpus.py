@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -17,6 +17,7 @@ from specdec_lab.device.sampling import choose, distributions
 from specdec_lab.draft import Context
 from specdec_lab.models.base import Model, Request, Work, not_finite
 from specdec_lab.sampling import Sampler
+from specdec_lab.tools.train.loop import checksum
 from specdec_lab.utils.files import DATA, write_atomically
 from specdec_lab.utils.progress import progress_bar
 
@@ -24,6 +25,7 @@ PROMPT_PARTS = DATA / "training_prompts.json"
 NEW_TOKENS = 112  # in an answer, at most
 TEMPERATURE = 0.8
 TOP = 32  # how many of the target's likeliest tokens are kept for each position
+ROUNDING = 0.03  # how far, in all, 16 bits may move one position's probabilities
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,21 @@ def write_corpus(
                 earlier.append(target.decode(first.tokens[-first.answer_length :].tolist()))
             progress.update(len(paths))
     return corpus
+
+
+def is_written_by(target: Model, folder: Path, own: Sequence[list[int]] = ()) -> bool:
+    """Do the first texts in `folder` have these prompts, and this target's probabilities?"""
+    is_rounded = target.dtype.itemsize < 4 or target.quantization
+    for path in sorted(folder.glob("0000[0-3].safetensors")):
+        text, *_ = _load_texts(path)
+        tokens = text.tokens.tolist()
+        prompt = own[int(path.stem)] if own else target.encode(training_prompt(0))
+        if (own or not int(path.stem)) and tokens[: len(tokens) - text.answer_length + 1] != prompt:
+            return False
+        probs = target.score(tokens, last=text.answer_length).softmax(-1).gather(1, text.likeliest)
+        if (probs - text.target_probs).abs().sum(-1).mean() > (ROUNDING if is_rounded else 1e-4):
+            return False
+    return True
 
 
 def training_prompt(number: int, earlier: Sequence[str] = ()) -> str:
@@ -205,12 +222,21 @@ def _save_texts(path: Path, texts: list[Text]) -> None:
         tensors[f"{index}.chances"] = text.target_probs
         if text.states:
             tensors["prompt.states"], tensors[f"{index}.states"] = text.states
-    write_atomically(path, save(tensors))
+    write_atomically(path, save(tensors, {"version": "2", "checksum": checksum(tensors)}))
 
 
 def _load_texts(path: Path) -> list[Text]:
     try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()  # version 1 has none
         stored = load_file(path)
+        if metadata:
+            is_whole = checksum(stored) == metadata["checksum"]
+        else:  # no position's probabilities or states are all zero
+            rows = [tensor.any(-1) for tensor in stored.values() if tensor.ndim == 2]
+            is_whole = bool(torch.cat(rows).all())
+        if not is_whole:
+            raise KeyError("checksum")
         count = sum(key.endswith(".tokens") for key in stored)
         has_states = "prompt.states" in stored
         return [

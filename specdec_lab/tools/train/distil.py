@@ -1,6 +1,5 @@
 """Distil a draft model: fine-tune it on the target's own text, towards the target's p."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from specdec_lab.models.signature import DISTILLED
 from specdec_lab.tools.train.corpus import Text
 from specdec_lab.tools.train.loop import Task
 from specdec_lab.tools.train.losses import match_rate
+from specdec_lab.utils.files import new_folder
 
 
 class DistilTask(Task[Text]):
@@ -27,6 +27,7 @@ class DistilTask(Task[Text]):
         target.require_same_tokenizer(draft)
         self.target = target
         self.draft = draft
+        self.starts_from = draft.digest()
         self.network = draft.module
         self.network.requires_grad_(False)
         _trainable_part(draft).requires_grad_(True)
@@ -52,12 +53,10 @@ class DistilTask(Task[Text]):
     def save(self, folder: Path) -> None:
         """A model folder like any other, whose config records the target."""
         setattr(self.draft.module.config, DISTILLED, self.target.signature.record())
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            partial = Path(scratch) / "draft"
+        with new_folder(folder) as partial:
             self.draft.module.save_pretrained(partial)
             if self.draft.tokenizer is not None:
                 self.draft.tokenizer.save_pretrained(partial)
-            partial.rename(folder)
 
     def _draft_probs(self, text: Text) -> Tensor:
         """q (answer, vocab), by teacher forcing."""

@@ -11,14 +11,14 @@ from typing import Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from tqdm.auto import tqdm
 
-from specdec_lab.utils.files import write_atomically
+from specdec_lab.utils.files import digest, write_atomically
 
-VERSION = "1"
+VERSION = "2"  # version 1 has no `checksum` and no `starts_from`
 WARMUP_STEPS = 40  # or a tenth of a short run
 HELD_OUT_EVERY = 20  # prompts
 CHECKPOINT_SECONDS = 120
@@ -28,6 +28,7 @@ Example = TypeVar("Example")
 
 class Task(ABC, Generic[Example]):
     network: nn.Module
+    starts_from = ""  # a hash of the pretrained weights that it begins with, if any
     batch_size = 4
     learning_rate = 1.5e-3
     weight_decay = 0.1
@@ -72,7 +73,8 @@ def fit(
     optimiser = task.optimiser(weights.values())
     steps_per_epoch = math.ceil(len(training) / task.batch_size)
     total_steps = epochs * steps_per_epoch
-    settings = {"version": VERSION, "examples": str(len(training)), "epochs": str(epochs)}
+    settings = {"examples": str(len(training)), "epochs": str(epochs)}
+    settings["starts_from"] = task.starts_from
     saved_at = monotonic()
     start = _load_checkpoint(checkpoint, weights, optimiser, settings) if checkpoint else 0
     history = []
@@ -131,7 +133,13 @@ def _save_checkpoint(
     for name, weight in weights.items():
         tensors |= {f"{name}:{key}": state for key, state in optimiser.state[weight].items()}
     on_cpu = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    metadata = metadata | {"version": VERSION, "checksum": checksum(on_cpu)}
     write_atomically(path, save(on_cpu, metadata))
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    names = sorted(tensors)
+    return digest(names, *(tensors[name] for name in names))
 
 
 def _load_checkpoint(
@@ -141,24 +149,43 @@ def _load_checkpoint(
     if not path.exists():
         return 0
     try:
-        with safe_open(path, "pt") as file, torch.no_grad():
+        with safe_open(path, "pt") as file:
             metadata = file.metadata()
-            stored_settings = {key: metadata[key] for key in settings}
-            step = int(metadata["step"])
-            if stored_settings == settings:
-                stored_names = file.keys()
-                for stored_name in stored_names:
-                    name, _, state_key = stored_name.partition(":")
-                    weight = weights[name]
-                    tensor = file.get_tensor(stored_name).to(weight.device)
-                    if state_key:
-                        optimiser.state[weight][state_key] = tensor.clone()
-                    else:
-                        weight.copy_(tensor)
-                return step
+        if metadata["version"] not in ("1", VERSION):
+            stored_settings = {"version": metadata["version"]}
+        else:
+            stored_settings = {key: metadata.get(key, settings[key]) for key in settings}
+        if stored_settings == settings:
+            _restore(load(path.read_bytes()), metadata, weights, optimiser)
+            return int(metadata["step"])
     except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged. Delete it to start the fitting again.") from error
+    differing = {key: value for key, value in stored_settings.items() if value != settings.get(key)}
+    cause = "another draft's weights" if "starts_from" in differing else json.dumps(differing)
     raise ValueError(
-        f"{path} is from a run with {json.dumps(stored_settings)}. Repeat that run's options, or "
-        "delete the file to start the fitting again."
+        f"{path} is from a run with {cause}. Repeat that run's options, or delete the file to "
+        "start the fitting again."
     )
+
+
+@torch.no_grad()
+def _restore(
+    stored: Mapping[str, Tensor],
+    metadata: Mapping[str, str],
+    weights: Mapping[str, Tensor],
+    optimiser: Optimizer,
+) -> None:
+    if metadata["version"] == "1":  # one step leaves no weight all zero along with its states
+        is_whole = {name.partition(":")[0] for name in stored if stored[name].any()} == {*weights}
+        is_whole &= all(stored[name] > 0 for name in stored if name.endswith(":step"))
+    else:
+        is_whole = checksum(stored) == metadata["checksum"]
+    if not is_whole:
+        raise ValueError("some of its tensors have changed")
+    for stored_name, tensor in stored.items():
+        name, _, state_key = stored_name.partition(":")
+        weight = weights[name]
+        if state_key:
+            optimiser.state[weight][state_key] = tensor.to(weight.device)
+        else:
+            weight.copy_(tensor.to(weight.device))

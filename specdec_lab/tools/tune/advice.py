@@ -47,10 +47,10 @@ class Study:
         return list(dict.fromkeys(each.head for each in self.counts_by_answer if each.head))
 
     @property
-    def borrows_costs(self) -> bool:
-        """Do our decoder's timings stand in for those of an engine that was not run?"""
+    def is_prediction(self) -> bool:
+        """Do our decoder's timings, or a roofline, stand in for an engine that was not timed?"""
         plan = self.plan
-        return not (plan.engine.runs_in_python or plan.card or self.engine_costs)
+        return bool(plan.card) or not (plan.engine.runs_in_python or self.engine_costs)
 
     def context_length(self, setting: Setting | None = None) -> int:
         """For a server: the longest request, rounded up to a power of two."""
@@ -83,8 +83,8 @@ class Study:
         }
 
     def ranking(self, card: Card | None) -> list[Setting]:
-        """The best first. With borrowed costs, that is the best in the middle of the range."""
-        is_range = self.borrows_costs and card is None
+        """The best first. For a prediction, that is the best in the middle of the range."""
+        is_range = card or self.is_prediction
         speedups = self.speedups(card, MAX_EXTRA_COST / 2 if is_range else 0.0)
         return sorted(speedups, key=lambda setting: -speedups[setting].overall)
 
@@ -92,17 +92,30 @@ class Study:
         setting = self.ranking(card)[0]
         return setting, self.speedups(card)[setting]
 
-    def speedup_range(self, setting: Setting) -> tuple[float, float] | None:
-        if not self.borrows_costs:
+    def runner_up(self) -> Setting | None:
+        """The best of the settings that are unlike the best one, if a race can tell them apart."""
+        if self.plan.card or self.plan.servers:  # a running server has one setting
             return None
-        low, high = (self.speedups(None, extra)[setting].overall for extra in (MAX_EXTRA_COST, 0))
+        best, *others = self.ranking(None)
+        unlike = (
+            each
+            for each in others
+            if each.source != best.source or not best.k / 2 < each.k < 2 * best.k
+        )
+        return next(unlike, None)
+
+    def speedup_range(self, setting: Setting, card: Card | None) -> tuple[float, float] | None:
+        if not (card or self.is_prediction):
+            return None
+        low, high = (self.speedups(card, extra)[setting].overall for extra in (MAX_EXTRA_COST, 0))
         return low, high
 
 
 @dataclass(frozen=True)
 class Confirmation:
-    """The best setting, run on the held-out half."""
+    """A setting, run on the held-out half."""
 
+    setting: Setting
     prompts: int
     counts: Counts
     speedup: Speedup
@@ -120,9 +133,8 @@ class Advice:
 
     @property
     def expected(self) -> float:
-        """The best setting's speed-up, prefill included, on the prompts it was chosen on."""
-        _, speedup = self.study.best(self.study.plan.card)
-        return speedup.overall
+        """The candidate's speed-up, prefill included, on the prompts it was chosen on."""
+        return self.study.speedups(self.study.plan.card)[self.candidate].overall
 
     @property
     def confirmed(self) -> float | None:
@@ -132,8 +144,7 @@ class Advice:
     @property
     def candidate(self) -> Setting:
         """The best setting, whether or not it pays."""
-        best, _ = self.study.best(self.study.plan.card)
-        return best
+        return self.check.setting if self.check else self.study.best(self.study.plan.card)[0]
 
     @property
     def setting(self) -> Setting | None:
@@ -143,7 +154,7 @@ class Advice:
     @property
     def speedup_range(self) -> tuple[float, float] | None:
         """The candidate's lowest and highest speed-up, in an engine whose costs are unknown."""
-        return self.study.speedup_range(self.candidate)
+        return self.study.speedup_range(self.candidate, self.study.plan.card)
 
     @property
     def verdict(self) -> Kind:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from time import perf_counter
 
 import torch
@@ -98,6 +99,13 @@ class Latencies:
         ttft = target.prefill_seconds(prompt_tokens)
         plain = Timing(ttft, target.pass_seconds(concurrency))
         return request.speedup(plain, Timing(ttft, tpot))
+
+    def draft_token_cost(self, setting: Setting, concurrency: int) -> float:
+        """Of drafting one and verifying it, in plain passes."""
+        one_token_a_pass = Counts(tokens=1, passes=1, proposed=setting.k)
+        endless = MeanRequest(prompt_tokens=1, answer_tokens=inf)
+        step_cost = 1 / self.speedup(setting, one_token_a_pass, endless, concurrency).after_prefill
+        return (step_cost - 1) / setting.k
 
 
 def predict_latencies(

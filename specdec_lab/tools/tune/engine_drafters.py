@@ -10,6 +10,7 @@ from specdec_lab.drafters.draft_model import ModelDrafter
 from specdec_lab.drafters.networks.block_model import BlockModel
 from specdec_lab.drafters.networks.head_model import HeadModel
 from specdec_lab.drafters.ngram import NgramDrafter
+from specdec_lab.drafters.suffix import SuffixDrafter
 from specdec_lab.models.base import Model, Work
 from specdec_lab.sampling import Sampler
 from specdec_lab.tools.own_drafter import OwnDrafter, is_own_drafter
@@ -77,6 +78,8 @@ def engine_drafter(
     models = [drafts[setting.draft]] if setting.draft else []
     if is_own_drafter(setting.method):
         return OwnDrafter.named(setting.method).build(target, models)
+    if setting.other == "suffix":  # vLLM's keeps earlier answers, and by default ours does not
+        return SuffixDrafter(setting.k, shared=not engine.runs_in_python)
     if setting.other:
         return make_drafter(setting.other, target, drafts=models, **setting.options)
     drafter_class = ModelDrafter if engine.samples_draft else GreedyDrafter

@@ -14,6 +14,7 @@ from specdec_lab.tools.tune.split import EncodedPrompt
 
 PROBED_KS = (1, 3, 7)  # the costs of the others are interpolated
 PROBE_TOKENS = 24  # in an answer; more would leave time for fewer rounds
+EXTRA_ROUNDS = 3  # past the deadline, while the probes are noisy
 REFERENCE_K = 4  # at which lookup is probed, so that a match has several tokens to verify
 
 
@@ -22,7 +23,9 @@ def with_engine_costs(study: Study, prompts: list[EncodedPrompt], deadline: floa
     plan = study.plan
     ids = _typical_first(prompts, study.request)
     new_tokens = min(plan.max_new_tokens, PROBE_TOKENS)
-    plain, by_setting = _take_turns(study, _settings_to_probe(study), ids, new_tokens, deadline)
+    plain = Probe()
+    by_setting = {setting: Probe() for setting in _settings_to_probe(study)}
+    unused = _take_turns(study, plain, by_setting, ids, new_tokens, deadline)
     if plain.counts.proposed:
         raise ValueError("The first server speculates. Give the one that does not, first.")
     probes = {setting: result for setting, result in by_setting.items() if result.counts.proposed}
@@ -32,7 +35,10 @@ def with_engine_costs(study: Study, prompts: list[EncodedPrompt], deadline: floa
             "prompts with text to copy, or a larger budget."
         )
 
-    costs = EngineCosts(plain, probes)
+    costs = EngineCosts(plain, probes, study.measured)
+    for _ in range(EXTRA_ROUNDS):
+        if costs.is_noisy:
+            unused = _take_turns(study, plain, probes, unused or ids, new_tokens, deadline=0)
     usable = [setting for setting in study.counts_by_answer if costs.covers(setting)]
     if plan.servers and plan.candidates:  # a running server has one K, and only that can be raced
         (counts,) = (result.counts for result in probes.values())
@@ -42,49 +48,52 @@ def with_engine_costs(study: Study, prompts: list[EncodedPrompt], deadline: floa
     return replace(study, counts_by_answer=kept, engine_costs=costs)
 
 
-def confirm_on_servers(study: Study, prompts: list[EncodedPrompt], deadline: float) -> Confirmation:
-    """Race the best setting against plain decoding, on the held-out prompts."""
-    setting, _ = study.best(None)
+def confirm_on_servers(
+    study: Study, prompts: list[EncodedPrompt], setting: Setting, deadline: float
+) -> Confirmation:
+    """Race a setting against plain decoding, on the held-out prompts."""
     ids = [prompt.ids for prompt in prompts]
     new_tokens = _affordable_tokens(study, (deadline - perf_counter()) / 2)
-    plain, by_setting = _take_turns(study, [setting], ids, new_tokens, deadline)
-    speculative = by_setting[setting]
+    plain = Probe()
+    speculative = Probe()
+    _take_turns(study, plain, {setting: speculative}, ids, new_tokens, deadline)
 
     request = study.request
     timings = (result.timing(request.prompt_tokens) for result in (plain, speculative))
-    return Confirmation(plain.requests, speculative.counts, request.speedup(*timings), timed=True)
+    speedup = request.speedup(*timings)
+    return Confirmation(setting, plain.requests, speculative.counts, speedup, timed=True)
 
 
 def _take_turns(
     study: Study,
-    settings: list[Setting],
+    plain: Probe,
+    by_setting: dict[Setting, Probe],
     prompts: list[list[int]],
     new_tokens: int,
     deadline: float,
-) -> tuple[Probe, dict[Setting, Probe]]:
+) -> list[list[int]]:
     """Plain decoding and each setting get the same prompts, in rounds, while another round fits.
 
     A machine's speed drifts, so the turns are short. A server is started anew for each turn, since
-    two may not fit in a GPU's memory.
+    two may not fit in a GPU's memory. Returns the prompts that there was no time for.
     """
     plan = study.plan
     options = request_options(plan.sampling, new_tokens)
-    plain = Probe()
-    by_setting = {setting: Probe() for setting in settings}
     turns: list[tuple[Setting | None, Probe]] = [(None, plain), *by_setting.items()]
-    for start in range(0, len(prompts), plan.concurrency):
+    while prompts:
         began = perf_counter()
-        for setting, probe in turns:
+        batch, prompts = prompts[: plan.concurrency], prompts[plan.concurrency :]
+        order = reversed(turns) if len(plain.turns) % 2 else turns  # so none always goes first
+        for setting, probe in order:
             with server_for(plan, setting, study.context_length(setting)) as server:
-                probe.send(server, prompts[start : start + plan.concurrency], options)
-        turns.reverse()  # so that none always goes first
+                probe.send(server, batch, options)
         has_tokens = all(probe.counts.tokens for _, probe in turns)
         round_seconds = perf_counter() - began
         if has_tokens and perf_counter() + round_seconds > deadline:
             break
     if not has_tokens:
         raise ValueError("The server's answers end at their first token. Check its model.")
-    return plain, by_setting
+    return prompts
 
 
 def _settings_to_probe(study: Study) -> list[Setting]:

@@ -49,7 +49,7 @@ def memory_note(plan: Plan, models: list[ModelInfo], max_length: int, free_gb: f
 def doubts(study: Study, check: Confirmation) -> list[str]:
     plan = study.plan
     notes = []
-    if study.borrows_costs:
+    if study.is_prediction and not plan.card:
         option = "--llama-server and --gguf" if plan.engine_name == "llama.cpp" else "--server"
         notes.append(
             f"{plan.engine.title} was not run. Acceptance carries over from our decoder, and costs "
@@ -57,6 +57,11 @@ def doubts(study: Study, check: Confirmation) -> list[str]:
         )
     elif plan.total_gpus > 1 and not (plan.card or study.engine_costs):
         notes.append("The timings are of one device here. For several, give --hardware.")
+    if study.engine_costs and study.engine_costs.unpriced:
+        notes.append(
+            "Some draft tokens seemed free, however often they were timed, so they got our costs. "
+            "Check that the plain server is set up like the other, and that the machine is idle."
+        )
     if plan.servers and not plan.candidates:
         notes.append("The held-out figure is of the second server's lookup, at its own K.")
     if not (check.timed or plan.card):
@@ -64,7 +69,6 @@ def doubts(study: Study, check: Confirmation) -> list[str]:
             f"No race was timed at a concurrency of {plan.concurrency}. That takes time, "
             "memory and, for more than one request, a model that the tuned decoder runs."
         )
-    best, _ = study.best(plan.card)
-    if min(check.counts.tokens, study.counts(best).tokens) < FEW_TOKENS:
+    if min(check.counts.tokens, study.counts(check.setting).tokens) < FEW_TOKENS:
         notes.append("So few tokens make this rough. Give more prompts, or more time.")
     return notes

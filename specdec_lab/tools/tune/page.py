@@ -37,8 +37,8 @@ def picture(advice: Advice) -> Picture:
         )
         curves[label][setting.k] = speedup.overall
     if plan.card:
-        title = f"A prediction for {plan.card.name}"
-    elif advice.study.borrows_costs:
+        title = f"A prediction for {plan.card.name}: the top of the range"
+    elif advice.study.is_prediction:
         title = "With our decoder's costs, which is the top of the range"
     else:
         title = f"Expected in {plan.engine.title}"

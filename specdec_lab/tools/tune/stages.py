@@ -187,13 +187,14 @@ class Stages:
             device_type=self.target.device.type,
         )
 
-    def confirm(self, study: Study, prompts: list[EncodedPrompt]) -> Confirmation:
-        """Race the best setting against plain decoding, on the held-out prompts."""
+    def confirm(
+        self, study: Study, prompts: list[EncodedPrompt], setting: Setting, deadline: float
+    ) -> Confirmation:
+        """Race a setting against plain decoding, on the held-out prompts."""
         plan = self.plan
         request = study.request
-        setting, _ = study.best(plan.card)
-        batch_size = self._race_batch_size(study, setting)
-        plain, speculative = self._race(study, setting, prompts, batch_size)
+        batch_size = self._race_batch_size(study, setting, deadline)
+        plain, speculative = self._race(study, setting, prompts, batch_size, deadline)
 
         like_the_server = batch_size == plan.concurrency and not plan.card
         timed = like_the_server and plain.decoded_tokens > 0 and speculative.decoded_tokens > 0
@@ -210,7 +211,7 @@ class Stages:
 
         only_prefilled = sum(run.target_passes == 1 for run in speculative.runs.values())
         prompts_used = min(speculative.started - only_prefilled, len(prompts))
-        return Confirmation(prompts_used, speculative.counts, speedup, timed)
+        return Confirmation(setting, prompts_used, speculative.counts, speedup, timed)
 
     def _generate_answers(
         self, prompts: list[EncodedPrompt], prompt_tokens: float, latencies: Latencies
@@ -233,7 +234,7 @@ class Stages:
         return trials.generate_answers(self.target, ids, self.plan, batch_size, deadline)
 
     def _drafters_to_replay(self) -> dict[Setting, Drafter]:
-        """Each source of draft tokens. `suffix` carries its store from one answer to the next."""
+        """Each source of draft tokens."""
         engine = self.plan.engine
         sources = [Setting(LARGEST_K, lookup=lookup) for lookup in engine.lookups]
         if engine.has_suffix_decoding and not self.plan.servers:
@@ -287,28 +288,33 @@ class Stages:
         mean_draft_length = ceil(total.proposed / max(1, total.target_passes))
         return Setting(max(1, mean_draft_length), draft, other=name), answers, latency
 
-    def _race_batch_size(self, study: Study, setting: Setting) -> int:
+    def _race_batch_size(self, study: Study, setting: Setting, deadline: float) -> int:
         """The concurrency if a race can be timed at it, or else 1, to measure acceptance alone."""
         concurrency = self.plan.concurrency
         latency = study.measured.target
         prefill_seconds = latency.prefill_seconds(concurrency * study.request.prompt_tokens)
         pass_seconds = latency.pass_seconds(concurrency * (setting.k + 1))
         # Both decoders prefill a batch, and so does the draft. Then each takes a few passes.
-        has_time = 2.5 * prefill_seconds + 16 * pass_seconds < self._seconds_until(RACE_ENDS)
+        has_time = 2.5 * prefill_seconds + 16 * pass_seconds < deadline - perf_counter()
         has_memory = 2 * concurrency <= self._sequences_that_fit()
         shares_passes = self.target.backend == "fast"
         can_time = has_time and has_memory and shares_passes and not self.plan.card
         return concurrency if can_time else 1
 
     def _race(
-        self, study: Study, setting: Setting, prompts: list[EncodedPrompt], batch_size: int
+        self,
+        study: Study,
+        setting: Setting,
+        prompts: list[EncodedPrompt],
+        batch_size: int,
+        deadline: float,
     ) -> tuple[trials.TimedDecoder, trials.TimedDecoder]:
         plan = self.plan
         latency = study.measured.target
         ids = [prompt.ids for prompt in prompts]
         # A prefill that begins just before the deadline must still end within the budget.
         prefill_seconds = latency.prefill_seconds(batch_size * study.request.prompt_tokens)
-        deadline = self.began + min(RACE_ENDS * plan.budget, plan.budget - prefill_seconds)
+        deadline = min(deadline, self.deadline(1) - prefill_seconds)
         if plan.engine_name == "transformers":
             models = [self.target, self.drafts[setting.draft]] if setting.draft else [self.target]
             return trials.race_in_transformers(models, ids, plan, setting, latency, deadline)

@@ -38,19 +38,21 @@ def reasons(advice: Advice) -> list[str]:
             f"{plan.engine.title} speculates for only one request at a time. At a concurrency of "
             f"{plan.concurrency}, batch plainly or choose another engine."
         ]
-    best, speedup = study.best(plan.card)
+    best = advice.candidate
+    speedup = study.speedups(plan.card)[best]
     tuning = _acceptance(study.counts(best), f"{len(study.counts_by_answer[best])} of the prompts")
     held_out = _acceptance(check.counts, f"{check.prompts} more")
     if advice.speedup_range:
+        where = f" on {plan.card.name}" if plan.card else ""
+        top = "a roofline's, which no engine reaches" if plan.card else "our decoder's"
         lines = [
             f"It had {tuning}, and {held_out}.",
-            f"Speed-up in {plan.engine.title}: about {_range(advice.speedup_range)}, depending on "
-            "its own costs. The top of that range is our decoder's.",
+            f"Predicted for {plan.engine.title}{where}: about {_range(advice.speedup_range)}, "
+            f"depending on its own costs, which were not timed. The top of that range is {top}.",
         ]
     else:
-        label = f"Predicted for {plan.card.name}" if plan.card else "Expected"
         lines = [
-            f"{label}: {_speedup(speedup)}, from {tuning}.",
+            f"Expected: {_speedup(speedup)}, from {tuning}.",
             f"Held out ({_how_checked(advice)}): {_speedup(check.speedup)}, from {held_out}.",
         ]
     if advice.verdict != "on":
@@ -60,8 +62,6 @@ def reasons(advice: Advice) -> list[str]:
 
 def _how_checked(advice: Advice) -> str:
     study = advice.study
-    if study.plan.card:
-        return "predicted"
     if study.engine_costs:
         return f"timed on {study.plan.engine.title}"
     return "timed" if advice.check and advice.check.timed else "estimated, not timed"
@@ -75,17 +75,17 @@ def drafter_table(advice: Advice) -> Table:
     for setting in study.ranking(study.plan.card):
         if setting.source not in rows:
             acceptance = _acceptance_cells(study.counts(setting))
-            bounds = study.speedup_range(setting)
+            bounds = study.speedup_range(setting, study.plan.card)
             speedup = _range(bounds) if bounds else f"{speedups[setting].overall:.2f}x"
             rows[setting.source] = [setting.source, str(setting.k), *acceptance, speedup]
-    last_column = "predicted" if study.plan.card else "expected"
+    last_column = "predicted" if study.is_prediction else "expected"
     return ["drafter", "K", "alpha", "acceptance length", last_column], list(rows.values())
 
 
 def task_table(advice: Advice) -> Table:
     """The best setting on each task."""
     study = advice.study
-    best, _ = study.best(study.plan.card)
+    best = advice.candidate
     totals: dict[str, Counts] = defaultdict(Counts)
     for task, counts in study.counts_by_answer[best]:
         totals[task] += counts
@@ -105,6 +105,7 @@ def prediction_table(advice: Advice) -> Table:
             rows.append([name, f"{plan.engine.title} does not run on it", "-", "-"])
             continue
         best, speedup = study.best(card)
+        bounds = study.speedup_range(best, card)
         pays = speedup.overall >= MIN_SPEEDUP and advice.check is not None
         models = study.models(best if pays else None)
         needed_gb = sum(model.memory_gb(cached_tokens, plan) for model in models)
@@ -112,7 +113,7 @@ def prediction_table(advice: Advice) -> Table:
             [
                 name if plan.total_gpus == 1 else f"{plan.total_gpus} × {name}",
                 str(best) if pays else "off",
-                f"{speedup.overall:.2f}x" if pays else "-",
+                _range(bounds) if pays and bounds else "-",
                 "yes" if needed_gb <= plan.total_gpus * card.memory_gb else "no",
             ]
         )
@@ -121,7 +122,7 @@ def prediction_table(advice: Advice) -> Table:
 
 def calculator_call(advice: Advice) -> str:
     study = advice.study
-    best, _ = study.best(study.plan.card)
+    best = advice.candidate
     drafter = study.drafts[best.draft] if best.draft else best.head
     draft_parameters = drafter.parameters if drafter else 0
     return (

@@ -1,7 +1,8 @@
 """`tune`: check, load, measure on half of the prompts, choose, and confirm on the other half."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -10,18 +11,21 @@ from specdec_lab.tools.bench.prompts import Prompts, PromptSource, from_source
 from specdec_lab.tools.machine import describe_machine
 from specdec_lab.tools.own_drafter import OwnDrafter
 from specdec_lab.tools.sampling_options import Sampling
-from specdec_lab.tools.tune.advice import Advice
+from specdec_lab.tools.tune.advice import Advice, Confirmation, Study
 from specdec_lab.tools.tune.compatibility import read_model_info, tensor_parallel_problem
 from specdec_lab.tools.tune.engine_stages import confirm_on_servers, with_engine_costs
+from specdec_lab.tools.tune.engines import Setting
 from specdec_lab.tools.tune.notes import doubts
 from specdec_lab.tools.tune.plan import Plan, Source, model_name, parse_card
 from specdec_lab.tools.tune.servers import check_servers
 from specdec_lab.tools.tune.split import split_prompts
 from specdec_lab.tools.tune.stages import PROBING_ENDS, RACE_ENDS, Stages
+from specdec_lab.tools.tune.verdict import MIN_SPEEDUP
 from specdec_lab.utils.checks import real_number, whole_number
 from specdec_lab.utils.progress import progress_bar
 
 BUDGET = 300  # seconds
+RUNNER_UPS_SHARE = 0.3  # of the time for racing
 
 
 def tune(
@@ -102,12 +106,18 @@ def _advise(target: Source, prompts: Prompts, plan: Plan) -> Advice:
         study = stages.study(split.tuning, latencies)
         progress.set_description("Confirming", refresh=False)
         progress.update()
-        check = None
+        checks = []
         if plan.measures_the_engine:
             study = with_engine_costs(study, split.tuning, stages.deadline(PROBING_ENDS))
-            check = confirm_on_servers(study, split.held_out, stages.deadline(RACE_ENDS))
+            checks = _races(study, partial(confirm_on_servers, study, split.held_out), stages)
         elif plan.engine.speculates_in_batches or plan.concurrency == 1:
-            check = stages.confirm(study, split.held_out)
+            checks = _races(study, partial(stages.confirm, study, split.held_out), stages)
+    check = max(checks, key=lambda each: each.speedup.overall, default=None)
+    stages.notes += [
+        f"{each.setting} was raced too, and gave {each.speedup.overall:.2f}x."
+        for each in checks
+        if each is not check
+    ]
     if check:
         stages.notes += doubts(study, check)
     seconds = perf_counter() - stages.began
@@ -118,3 +128,18 @@ def _advise(target: Source, prompts: Prompts, plan: Plan) -> Advice:
         dtype = str(stages.target.dtype).removeprefix("torch.")
     machine = describe_machine(stages.target.device)
     return Advice(study, check, stages.notes, machine, dtype, seconds)
+
+
+def _races(
+    study: Study, race: Callable[[Setting, float], Confirmation], stages: Stages
+) -> list[Confirmation]:
+    """Race the best setting, and if it does not pay, the runner-up: the ranking may be wrong."""
+    best, expected = study.best(study.plan.card)
+    deadline = stages.deadline(RACE_ENDS)
+    runner_up = study.runner_up()
+    if runner_up is None:
+        return [race(best, deadline)]
+    first = race(best, deadline - RUNNER_UPS_SHARE * (deadline - perf_counter()))
+    if not first.timed or min(expected.overall, first.speedup.overall) >= MIN_SPEEDUP:
+        return [first]
+    return [first, race(runner_up, deadline)]

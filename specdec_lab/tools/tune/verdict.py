@@ -30,11 +30,19 @@ def verdict_on(advice: "Advice") -> Verdict:
             f"one half of the prompts gave only {tokens} tokens, and {MIN_TOKENS} are needed. Give "
             "a larger budget, more prompts, or longer answers."
         )
-    low, _ = advice.speedup_range or (MIN_SPEEDUP, None)
+    low, high = advice.speedup_range or (MIN_SPEEDUP, None)
+    if advice.setting and high and low >= MIN_SPEEDUP:
+        gain = f"{low:.1f}x to {high:.1f}x"
+        return Verdict("on", f"A prediction: speculation will gain {gain}, with {advice.setting}.")
     if advice.setting and low >= MIN_SPEEDUP:
         return Verdict("on", f"Turn speculation on: {advice.setting}.")
     if advice.setting:
-        return _inconclusive(f"it depends on {plan.engine.title}'s own costs. Time its server.")
+        return _inconclusive(f"it depends on {plan.engine.title}'s own costs. Time it there.")
+    if advice.check.timed and advice.check.speedup.overall >= MIN_SPEEDUP:
+        return _inconclusive(
+            f"{advice.candidate} gained on the held-out prompts, and was not expected to. Give a "
+            "larger budget, or more prompts."
+        )
 
     timed_on_a_cpu = study.device_type == "cpu" and not (plan.card or study.engine_costs)
     cards = [card for card in CARDS.values() if plan.engine.runs_on(card.name)]
@@ -44,6 +52,8 @@ def verdict_on(advice: "Advice") -> Verdict:
             f"there is no gain on this CPU, but one is predicted for: {', '.join(gains)}. Tune on "
             "the machine that will serve, or give --hardware."
         )
+    if study.is_prediction:
+        return Verdict("off", "A prediction: speculation won't pay.")
     return Verdict("off", "Speculation won't pay. Leave it off.")
 
 

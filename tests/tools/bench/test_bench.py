@@ -1,7 +1,12 @@
 import json
+import random
+import shutil
+from math import log
 from pathlib import Path
+from statistics import mean
 
 import pytest
+from scipy.stats import t
 
 import specdec_lab as sl
 from specdec_lab import __main__ as cli
@@ -12,7 +17,9 @@ from specdec_lab.tools.bench.figure import speedup_figure
 from specdec_lab.tools.bench.results import Results
 from specdec_lab.tools.bench.run import interleave
 from specdec_lab.tools.bench.turns import take_turns
+from specdec_lab.utils.files import DATA
 from tests.notebooks import ROOT
+from tests.tiny import tiny, word_tokenizer
 from tests.trained import NETWORKS, untrained
 
 
@@ -72,12 +79,68 @@ def test_the_interval_is_paired_and_as_wide_as_the_prompts_differ():
         ]
         return metrics.speedup(rows, "fast", "plain")
 
-    constant = ratio([2] * 8)
-    mixed = ratio([1, 3] * 4)
+    constant = ratio([2] * 9)
+    mixed = ratio([1, 3] * 5)
     more = ratio([1, 3] * 40)
     assert (constant.low, constant.value, constant.high) == pytest.approx((2, 2, 2))
     assert 1 < mixed.low < more.low < 2 < more.high < mixed.high < 3
-    assert ratio([2]).low is None
+    assert ratio([1, 3] * 4).low is None
+
+
+def test_an_interval_on_the_fewest_prompts_holds_the_true_ratio_19_times_in_20():
+    rows = Results.load(DATA / "methods-1.7b.json").rows
+    true = metrics.speedup(rows, "auto", "plain").value
+    rng = random.Random(0)
+    samples = (rng.choices(rows, k=metrics.MIN_PROMPTS) for _ in range(2000))
+    ratios = [metrics.speedup(sample, "auto", "plain") for sample in samples]
+
+    def coverage(width):
+        return mean(
+            abs(log(true / each.value)) <= width * log(each.high / each.value) for each in ratios
+        )
+
+    assert coverage(0.8) < 0.925 < coverage(1) < 0.975  # a bootstrap's is about 0.8 as wide
+    for degrees in 5, 8, 100:
+        assert metrics._student_quantile(degrees) == pytest.approx(t.ppf(0.975, degrees), rel=0.01)
+
+
+def test_the_default_has_enough_prompts_for_an_interval(arguments, capsys):
+    line = [*arguments[:5], "--max-new-tokens", "3", "--no-peers", "--profile", "small"]
+    assert cli.main(line) == 0
+    assert "(" in cells(capsys.readouterr().out, "draft, K=3")[2]
+    assert cli.main([*line, "--limit", "6"]) == 0
+    assert "(" not in cells(capsys.readouterr().out, "draft, K=3")[2]
+
+
+class Remembers(sl.Drafter):
+    def __init__(self):
+        self.following = {}
+
+    def propose(self, context):
+        return sl.Draft.chain(self.following.get(context.tokens, []))
+
+    def finish(self, context):
+        for end in range(len(context.tokens)):
+            self.following[context.tokens[:end]] = context.tokens[end : end + 3]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_benchmark_gives_the_same_counts_when_it_is_called_twice(temperature):
+    target = sl.load(tiny(), tokenizer=word_tokenizer())
+    drafters = {
+        "suffix": sl.SuffixDrafter(),
+        "shared": sl.SuffixDrafter(shared=True),
+        "under a tier": sl.HierarchicalDrafter(target, sl.SuffixDrafter(shared=True)),
+        "a reader's": Remembers(),
+    }
+
+    def counts():
+        options = {"max_new_tokens": 12, "temperature": temperature}
+        ((_, answers),) = sl.benchmark(target, drafters, ["w3 w14"], **options).rows
+        return {name: (answer.tokens, answer.counts) for name, answer in answers.items()}
+
+    assert counts() == counts()
+    assert not drafters["under a tier"].lower.store.texts
 
 
 def test_acceptance_by_position():
@@ -196,6 +259,49 @@ def test_an_interrupt_keeps_the_finished_prompts_and_the_run_resumes(
     assert cli.main([*line, "--max-new-tokens", "5"]) == bool(out)
     assert ("differs in: max_new_tokens" in capsys.readouterr().err) == bool(out)
     assert path.read_bytes() == finished
+
+
+def new_weights(folder):
+    tiny(seed=1, vocab_size=256, max_position_embeddings=512).save_pretrained(folder)
+
+
+def a_chat_template(folder):
+    (folder / "chat_template.jinja").write_text("> {{ messages[0].content }}", encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("role", "change"), [(2, new_weights), (4, new_weights), (2, a_chat_template)]
+)
+def test_rows_are_never_added_to_those_of_another_model(
+    arguments, role, change, monkeypatch, capsys, tmp_path
+):
+    def one_prompt(*given, **options):
+        yield next(interleave(*given, **options))
+        raise KeyboardInterrupt
+
+    folder = shutil.copytree(arguments[role], tmp_path / "mine")
+    arguments[role] = str(folder)
+    line = [*arguments, "--no-peers"]
+    assert cli.main([*line, "--out", "finished.json"]) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "interleave", one_prompt)
+        assert cli.main(line) == cli.main([*line, "--out", "begun.json"]) == 130
+    change(folder)
+    for out in "finished.json", "begun.json":
+        assert cli.main([*line, "--out", out]) == 1
+        assert f"differs in: the files of {folder}" in capsys.readouterr().err
+    assert cli.main(line) == 0
+    runs = [Results.load(path) for path in tmp_path.glob("bench-results/*.json")]
+    assert sorted(len(run.rows) for run in runs) == [1, 2]
+
+
+def test_a_figure_is_never_overwritten(arguments):
+    line = [*arguments, "--no-peers", "--out", "mine.json"]
+    assert cli.main(line) == 0
+    Path("mine.png").write_bytes(b"with my notes on it")
+    assert cli.main(line) == 0
+    assert Path("mine.png").read_bytes() == b"with my notes on it"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
 import csv
+import gzip
 import io
 import json
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
+from specdec_lab.models.prompts import encode_prompt
 from specdec_lab.tools.bench import prompt_files
 from specdec_lab.tools.bench.prompts import read_prompts
+from tests.tiny import word_tokenizer
 
 CLEAN = [("chat", 'Año; "nuevo", sí'), ("code", "def f():\n    return 1"), ("chat", "三")]
 ENTRIES = [{"task": task, "prompt": text} for task, text in CLEAN]
@@ -61,6 +66,9 @@ FILES = {
     "semicolons.csv": table(";", before=[("sep=", "")]),
     "tabs.tsv": table("\t"),
     "titled.csv": table(before=[("Prompts", ""), ()]),
+    "typed.csv": 'task, prompt\nchat,  "Año; ""nuevo"", sí"\n'
+    'code, "def f():\n    return 1"\nchat,   三',
+    "wide title.csv": table(before=[("Exported", "1 May")]),
     "case.csv": table(header=(" Category", "PROMPT ")),
 }
 
@@ -131,11 +139,29 @@ def test_a_chat_keeps_its_system_message_and_an_instruction_its_input(tmp_path):
             '{"text": "A"}\n{"prompt": "Q", "text": "A"}',
             'line 1 has only "text".*line 2',
         ),
-        ("p.csv", "Input,,Output\ntask,prompt,answer\na,b,c", "line 1 and line 2 could each"),
+        ("p.csv", "Input,,Output\ntask,prompt,score\na,b,c", "line 1 and line 2 could each"),
+        ("p.csv", "task,prompt\nqa,Why?\nprompt,task\nHow?,qa", "line 1 and line 3 could each"),
+        ("p.csv", "words,type\nWhy is the sky blue?,text\nWrite a loop,code", "not a header"),
+        ("p.csv", "words,type\n\nHello,prompt\nWrite a loop,source code", "not a header"),
+        ("p.csv", 'words,type\n"Fill in:\ninput\nHere",a\nWrite,b', "not a header"),
+        ("p.csv", "Why is the sky blue?,text\nWrite a loop,code", "line 1 may be data"),
+        ("p.jsonl", '["qa", "Why?"]', "line 1 is a list of texts"),
+        ("p.json", '["qa", "Why?"]\n["qa", "How?"]', "line 1 is a list of texts"),
+        ("p.jsonl", '{"question": "Why?", "context": {"a": ["b"]}}', '"context" something that'),
+        ("p.jsonl", '{"prompt": "Why?", "history": ["Hi"]}', "line 1 has a history"),
+        ("p.txt", "one\ufefftwo", "line 1 has a byte-order mark"),
+        ("p.txt", '{"prompt": "Why?"}', "begins as JSON does"),
+        ("p.csv", '{"prompt": "Why?"}', "begins as JSON does"),
+        ("p.yaml", "prompts:\n  - Why?", "none of the endings"),
+        ("prompts", "Why?", "none of the endings"),
+        ("p.jsonl", gzip.compress(b'"Why?"'), "a gzip file. Add .gz"),
+        ("p.jsonl.gz", gzip.compress(b'"Why?"')[:-6], "as gzip, cannot be read"),
+        ("p.jsonl.gz", '"Why?"', "as gzip, cannot be read"),
+        ("p.parquet", "version https://git-lfs.github.com", "as Parquet, cannot be read"),
         ("p.csv", "task,prompt\na,\n", "line 2 has no prompt"),
         ("p.csv", "prompt\nok\nAño".encode("cp1252"), "line 3 is not UTF-8"),
-        ("p.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "line 1 is not text.*CSV UTF-8"),
-        ("p.xls", b"\xd0\xcf\x11\xe0", "line 1 is not UTF-8.*CSV UTF-8"),
+        ("p.csv", b"PK\x03\x04\x14\x00\x06\x00", "line 1 is not text.*CSV UTF-8"),
+        ("p.xls", b"\xd0\xcf\x11\xe0", "none of the endings.*CSV UTF-8"),
         ("p.txt", "fine\n" + "a" * 1_000_001, "line 2 has a prompt of over"),
         ("p.txt", "a\n" * 1_000_001, "past the limit"),
         ("p.txt", " \n", "has no prompts"),
@@ -186,15 +212,71 @@ def test_other_columns_are_left_alone(name, content, tmp_path):
     assert [text for _, text in read(tmp_path, name, content)] == ["Why?"]
 
 
-def test_a_chat_with_a_tool_call_is_read_and_what_is_dropped_is_named_once(tmp_path, caplog):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
-    result = {"role": "tool", "content": "9 C"}
+def test_tools_reach_the_template_and_settings_for_decoding_are_named_once(tmp_path, caplog):
+    function = {"name": "w1", "arguments": '{"city": "w2"}'}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
     entry = {
-        "messages": [user("Weather?"), call, result, user("So?")],
-        "tools": [{}],
+        "messages": [user("w7"), call, {"role": "tool", "content": "w8"}, user("w9")],
+        "tools": [{"function": {"name": "w3"}}],
+        "chat_template_kwargs": {"mood": "w4"},
         "temperature": 0,
     }
-    (_, chat), _ = read(tmp_path, "p.jsonl", lines([entry, {"body": entry}]))
-    assert chat == [user("Weather?"), {"role": "assistant", "content": ""}, result, user("So?")]
+    (_, chat), (_, in_a_batch) = read(tmp_path, "p.jsonl", lines([entry, {"body": entry}]))
     (warning,) = caplog.messages
-    assert warning.endswith("and not: temperature, tool_calls, tools.")
+    assert chat == in_a_batch and warning.endswith("and not: temperature.")
+
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = (
+        "{{ tools[0].function.name }} {{ mood }} {{ messages[1].tool_calls[0].function.arguments"
+        ".city }} {{ messages | join(' ', 'content') }}"
+    )
+    assert encode_prompt(chat, tokenizer, 64, chat=True) == [3, 4, 2, 7, 8, 9]
+
+
+@pytest.mark.parametrize("name", ["plain.jsonl", "list.json", "commas.csv"])
+def test_gzip(name, tmp_path):
+    assert read(tmp_path, f"{name}.GZ", gzip.compress(FILES[name].encode())) == CLEAN
+
+
+def test_parquet(tmp_path):
+    chats = [{"task": task, "messages": [user(text)], "id": None} for task, text in CLEAN]
+    for entries in ENTRIES, chats:
+        parquet.write_table(pyarrow.Table.from_pylist(entries), tmp_path / "p.parquet")
+        assert read_prompts(tmp_path / "p.parquet") == CLEAN
+    with pytest.raises(ValueError, match="End its name with .parquet"):
+        read_prompts((tmp_path / "p.parquet").rename(tmp_path / "p.csv"))
+
+
+def test_a_file_that_is_huge_once_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_UNPACKED_BYTES", 100)
+    with pytest.raises(ValueError, match="unpacked, is over"):
+        read(tmp_path, "p.txt.gz", gzip.compress(b"a\n" * 51))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.csv", "query,type\nWhy is it?,text\nWrite a loop,code", ["Why is it?", "Write a loop"]),
+        (
+            "p.csv",
+            'task,prompt\na,    x = 1\nb,"  y\n  z"\nc, Why?',
+            ["    x = 1", "  y\n  z", "Why?"],
+        ),
+        ("p.csv", "prompt\n    x = 1", ["    x = 1"]),
+        ("p.txt", "    x = 1\n Why?", ["    x = 1", "Why?"]),
+        ("p.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"]),
+        ("p.csv", "\ufeffprompt,id\nOne,1\n\ufeffprompt,id\nTwo,2\n", ["One", "Two"]),
+        ("p.csv", "Question\n\ntask,prompt\nqa,Why?", ["Why?"]),
+        ("p.jsonl", '{"prompt": "So?", "context": ["One.", "Two."]}', ["So?\n\nOne.\n\nTwo."]),
+    ],
+)
+def test_prompts_are_read_whole_and_unchanged(name, content, prompts, tmp_path):
+    assert [text for _, text in read(tmp_path, name, content)] == prompts
+
+
+def test_the_turns_before_a_prompt_are_kept(tmp_path):
+    earlier = [user("Hi"), {"role": "assistant", "content": "Hello"}]
+    expected = [("prompts", [{"role": "system", "content": "Be brief."}, *earlier, user("Why?")])]
+    for history in [["Hi", "Hello"]], earlier, '[["Hi", "Hello"]]':
+        entry = {"instruction": "Why?", "input": "", "system": "Be brief.", "history": history}
+        assert read(tmp_path, "p.jsonl", lines([entry])) == expected

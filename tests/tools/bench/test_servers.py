@@ -43,6 +43,15 @@ STREAMS = {
         },
     ],
 }
+DONE = "data: [DONE]\n\n"
+FAILED_STREAMS = {
+    "error field": f'error: {{"message": "no slot"}}\n\n{DONE}',
+    "error after words": f'data: {json.dumps(WORDS)}\n\nerror: {{"message": "no slot"}}\n\n{DONE}',
+    "error event": f"data: {json.dumps(WORDS)}\n\nevent: error\ndata: no slot\n\n{DONE}",
+    "bare error": f'data: {json.dumps(WORDS)}\n\n{{"error": "no slot"}}\n\n{DONE}',
+    "only the end": DONE,
+    "only a role": 'data: {"choices": [{"delta": {"role": "user"}, "finish_reason": "stop"}]}\n\n',
+}
 
 
 @pytest.fixture
@@ -77,6 +86,8 @@ def server(tmp_path, monkeypatch):
                 return self.reply(302, "")
             if text in ("whole", "html"):
                 return self.reply(200, json.dumps(END, indent=1) if text == "whole" else "<html>")
+            if text in FAILED_STREAMS:
+                return self.reply(200, FAILED_STREAMS[text])
             events = STREAMS.get(text, [WORDS, END])
             self.reply(200, "".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events))
             with suppress(OSError):
@@ -268,3 +279,10 @@ def test_the_practice_server_batches_and_each_client_gets_its_own_answer(monkeyp
         assert server.ask("zebra", {}).error
     assert [reply.tokens for reply in replies] == list(lengths.values())
     assert max(batch_sizes) == 2
+
+
+def test_a_failed_or_empty_stream_is_a_failure(server):
+    _, saved = server.bench([*FAILED_STREAMS, "fine"])
+    *failed, fine = [reply["error"] for reply in saved["replies"]]
+    assert all("no slot" in error for error in failed[:4])
+    assert failed[4:] == ["the reply was empty"] * 2 and fine is None

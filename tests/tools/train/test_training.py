@@ -1,8 +1,13 @@
+import copy
 import re
+import shutil
 from itertools import count, islice
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -12,12 +17,21 @@ from specdec_lab import __main__ as cli
 from specdec_lab.models.base import sublayers_of
 from specdec_lab.tools.bench.run import course_prompts
 from specdec_lab.tools.train import corpus, search
+from specdec_lab.tools.train.command import DEFAULTS, MIN_ANSWER_TOKENS
 from specdec_lab.tools.train.distil import DistilTask
 from specdec_lab.tools.train.fit_block import BlockTask
 from specdec_lab.tools.train.fit_heads import EagleTask, MedusaTask
 from specdec_lab.tools.train.fit_sequential import Eagle3Task, MtpTask
 from specdec_lab.tools.train.loop import fit
-from tests.tiny import PROMPT, draft_tokens_of, noisy_copy, reference_logits, tiny
+from tests.tiny import (
+    PROMPT,
+    draft_tokens_of,
+    noisy_copy,
+    reference_logits,
+    tiny,
+    zero_the_second_half,
+)
+from tests.trained import untrained
 
 
 @pytest.fixture
@@ -227,3 +241,78 @@ def test_texts_written_in_a_batch_carry_the_targets_own_states(monkeypatch, tmp_
     for task_class in MedusaTask, EagleTask, MtpTask:
         task = task_class(target, texts)
         assert task.loss(texts).isfinite() and len(task.agreement(texts)) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fast", "transformers"])
+def test_texts_are_not_reused_after_the_smallest_fine_tuning(command, backend, tmp_path):
+    folder = command[3]
+
+    def texts_folders(name):
+        sl.train("medusa", sl.load(folder, backend=backend), tmp_path / name, prompts=2, epochs=1)
+        return len(list(tmp_path.glob("states-*")))
+
+    assert texts_folders("first") == texts_folders("again") == 1
+    source = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder))
+    source.model.layers[1].self_attn.v_proj.weight.data[0, 0] += 1e-3
+    source.save_pretrained(folder)
+    assert texts_folders("merged") == 2
+    Path(folder, "chat_template.jinja").write_text("> {{ messages[0].content }}", encoding="utf-8")
+    assert texts_folders("with a template") == 3
+
+
+@pytest.fixture
+def interrupted(command, tmp_path, monkeypatch):
+    """A command that distils a draft, and that was stopped with a checkpoint."""
+    student = shutil.copytree(command[3], tmp_path / "student")
+    line = ["train", "draft", "--target", command[3], "--draft", str(student), "--prompts", "2"]
+    line += ["--out", str(tmp_path / "out")]
+    with monkeypatch.context() as patch:
+        patch.setattr(DistilTask, "save", Mock(side_effect=KeyboardInterrupt))
+        assert cli.main(line) == 130
+    return line
+
+
+@pytest.mark.parametrize("pattern", ["checkpoint-*", "00001.*"])
+def test_a_damaged_file_is_not_resumed_from(interrupted, pattern, tmp_path, capsys):
+    (path,) = tmp_path.glob(f"states-*/{pattern}")
+    zero_the_second_half(path)
+    assert cli.main(interrupted) == 1
+    assert f"{path} is damaged" in capsys.readouterr().err
+
+
+def test_a_checkpoint_of_another_draft_is_not_resumed_from(interrupted, capsys):
+    tiny(seed=1, vocab_size=256, max_position_embeddings=512).save_pretrained(interrupted[5])
+    assert cli.main(interrupted) == 1
+    assert "another draft's weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", DEFAULTS)
+def test_answers_of_one_token(command, method, tmp_path):
+    target = sl.load(command[3])
+    target.end_tokens = tuple(range(256))
+    options = {"draft": {"draft": command[3]}, "self": {"exit_layer": 1}}.get(method, {})
+    with pytest.raises(ValueError, match="answers of .* in .* nothing to learn"):
+        sl.train(method, target, tmp_path / "out", prompts=3, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["medusa", "eagle", "eagle3", "mtp", "dflash"])
+def test_the_shortest_answers_that_are_taken_can_be_trained_on(
+    command, method, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(corpus, "NEW_TOKENS", MIN_ANSWER_TOKENS)
+    assert sl.train(method, command[3], tmp_path / "out", prompts=2, epochs=1).exists()
+
+
+def test_an_export_follows_the_umask_and_names_a_full_disk(tmp_path, monkeypatch):
+    target = sl.load(tiny())
+    weights = untrained("eagle3", target)
+    out = sl.export("eagle3", target, tmp_path / "head", weights=weights)
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+    full = SafetensorError("Error while serializing: No space left on device (os error 28)")
+    monkeypatch.setattr("specdec_lab.tools.export.save_file", Mock(side_effect=full))
+    with pytest.raises(OSError, match="Cannot write .*other: .*No space left"):
+        sl.export("eagle3", target, tmp_path / "other", weights=weights)
+    assert list(tmp_path.iterdir()) == [out]

@@ -9,6 +9,7 @@ import pytest
 import specdec_lab as sl
 from specdec_lab.tools.bench.server import Reply
 from specdec_lab.tools.tune import engine_stages
+from specdec_lab.tools.tune.engine_costs import EngineCosts
 from specdec_lab.tools.tune.engine_drafters import engine_drafter
 from specdec_lab.tools.tune.engines import ENGINES, Setting
 from tests.tools.tune.test_tune import tune
@@ -26,6 +27,7 @@ class SlowEngine:
 
     target: sl.Model
     drafter: sl.Drafter | None
+    slowdown: float = 1.0  # from other load on the machine
     name = model = "slow"
 
     def ask(self, ids, options):
@@ -34,6 +36,7 @@ class SlowEngine:
         )
         first_token = PROMPT_TOKEN_SECONDS * len(ids)
         decoding = PASS_SECONDS * (run.target_passes - 1) + DRAFT_TOKEN_SECONDS * run.proposed
+        decoding *= self.slowdown
         return Reply(
             first_token + decoding, first_token, len(run.tokens), run.accepted, run.proposed
         )
@@ -50,19 +53,21 @@ def slow_engine(folders, clock, monkeypatch):
     target = sl.load(folders.target)
     drafts = {folders.good: sl.load(folders.good)}
 
+    slowdowns = []  # of the plain server's first turns
+
     @contextmanager
     def server_for(plan, setting, context):
         if setting and plan.servers:
             setting = Setting(5, folders.good)
         before = clock.now  # so that its models do not use up the budget
-        yield SlowEngine(
-            target, setting and engine_drafter(setting, ENGINES["llama.cpp"], target, drafts)
-        )
+        drafter = setting and engine_drafter(setting, ENGINES["llama.cpp"], target, drafts)
+        yield SlowEngine(target, drafter, slowdowns.pop() if slowdowns and not setting else 1)
         clock.now = before
 
     monkeypatch.setattr(engine_stages, "server_for", server_for)
     monkeypatch.setattr("specdec_lab.tools.tune.tune.check_servers", lambda plan: None)
     monkeypatch.setattr(engine_stages, "perf_counter", lambda: clock.now)
+    return slowdowns
 
 
 def predicted_for_held_out(advice):
@@ -96,3 +101,33 @@ def test_a_program_that_fails_to_start_is_quoted(folders, clock, tmp_path):
     options = {"llama_server": sys.executable, "gguf": [tmp_path / "t.gguf"], "max_new_tokens": 4}
     with pytest.raises(OSError, match="(?s)did not start. It said:.*--model"):
         tune(folders, engine="llama.cpp", **options)
+
+
+SERVED = {"engine": "llama.cpp", "llama_server": "server", "gguf": ["t", "d"], "max_new_tokens": 30}
+
+
+def test_a_slow_plain_probe_is_repeated(folders, slow_engine, monkeypatch):
+    monkeypatch.setattr("specdec_lab.tools.tune.tune.PROBING_ENDS", 0)  # time for one round
+    slow_engine.append(1.5)
+    advice = tune(folders, "good", **SERVED)
+    costs = advice.study.engine_costs
+    assert len(costs.plain.turns) == 3 and costs.pass_seconds == pytest.approx(PASS_SECONDS)
+    assert predicted_for_held_out(advice) == pytest.approx(advice.confirmed, rel=0.01)
+
+
+def test_a_draft_token_is_never_free(folders, slow_engine):
+    slow_engine.extend([5] * 1000)
+    advice = tune(folders, "good", **SERVED)
+    assert advice.study.engine_costs.unpriced and "seemed free" in repr(advice)
+    counts = advice.study.counts(advice.candidate)
+    speedup = advice.study.speedups(None)[advice.candidate]
+    assert speedup.after_prefill < 0.95 * counts.tokens_per_pass
+
+
+def test_the_runner_up_is_raced_before_speculation_is_turned_off(folders, slow_engine, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "DRAFT_TOKEN_SECONDS", 0.07)
+    monkeypatch.setattr(EngineCosts, "_cost", lambda *_: 0.01)  # so the longest draft comes first
+    advice = tune(folders, "good", **SERVED)
+    best, _ = advice.study.best(None)
+    assert advice.candidate == advice.study.runner_up() and advice.candidate.k <= best.k / 2
+    assert any(note.startswith(f"{best} was raced too, and gave 0.") for note in advice.notes)

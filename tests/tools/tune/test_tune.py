@@ -96,7 +96,20 @@ def test_other_hardware_is_chosen_for_and_marked_as_a_prediction(folders, clock)
     slow_card = tune(folders, "target", engine="llama.cpp", hardware="0.0001,1,8")
     assert slow_card.setting.draft and not slow_card.check.timed
     assert slow_card.study.speedups(None)[slow_card.setting].overall < 1
-    assert "Predicted for your card" in repr(slow_card) and "(predicted)" in repr(slow_card)
+    assert "Predicted for llama.cpp on your card: about" in repr(slow_card)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "specdec-lab"])
+def test_with_no_timing_there_is_a_range_and_it_is_called_a_prediction(folders, clock, engine):
+    options = {"hardware": "300,121,24", "concurrency": 8, "max_new_tokens": 60, "budget": 9000}
+    advice = tune(folders, "twin", engine=engine, **options)
+    real_sizes = {"target": replace(advice.study.target, parameters=8 * 10**9)}
+    advice = replace(advice, study=replace(advice.study, **real_sizes))
+    low, high = advice.speedup_range
+    assert low < 0.9 * high and f"{low:.1f}x to {high:.1f}x" in repr(advice)
+    assert "Turn speculation on" not in repr(advice) and not re.search(
+        r"\d\.\d\dx", repr(advice).replace("1.05x", "")
+    )
 
 
 @pytest.mark.slow
@@ -120,7 +133,7 @@ def test_transformers_is_raced_itself_and_cannot_batch(folders, monkeypatch):
 
     monkeypatch.setattr(trials, "timed_generate", spy)
     advice = tune(folders, engine="transformers", prompts=PROMPTS[:2], budget=60)
-    assert ["prompt_lookup_num_tokens" in options for options in calls] == [True, False, True]
+    assert ["prompt_lookup_num_tokens" in options for options in calls[:3]] == [True, False, True]
     assert advice.check.timed and advice.check.counts.tokens == 23
     busy = tune(
         folders, engine="transformers", prompts=PROMPTS[:2], concurrency=2, max_new_tokens=4

@@ -4,7 +4,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-import specdec_lab._compat  # noqa: F401  (first, since it acts on the imports that follow)
 from specdec_lab.draft import Context, Draft, Drafter
 from specdec_lab.generation import generate, generate_batch, stream, stream_batch
 from specdec_lab.grammar import Grammar

@@ -12,7 +12,7 @@ from specdec_lab.tools.cli_options import positive_integer
 
 
 def add_init_options(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="edited files in it are kept")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="your answers there are carried into new lessons")
     edition = parser.add_mutually_exclusive_group().add_argument
     edition("--student", action="store_true", help="leave the solutions out; DIR remembers this")
     edition("--solutions", action="store_true", help="put them back in")

@@ -1,4 +1,4 @@
-"""`specdec-lab init`: copy the lessons into a folder, without overwriting an edited file."""
+"""`specdec-lab init`: write the lessons into a folder, or bring its copies of them up to date."""
 
 import hashlib
 import json
@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from specdec_lab.course.answers import Notebook, answers_in, fill_in
 from specdec_lab.tools.bench.prompts import COURSE
 from specdec_lab.utils.files import RESOURCES, unique_name, write_atomically
 
-MANIFEST = ".specdec-lab.json"  # the hash of each file written, to recognise an unedited copy
+MANIFEST = ".specdec-lab.json"  # the hash of each file as it was handed out
 MANIFEST_VERSION = 1
 SOLUTION = re.compile(r"\s*<details><summary>Solution</summary>.*?</details>", re.DOTALL)
 
@@ -29,7 +30,11 @@ def without_solutions(notebook: bytes) -> bytes:
             source = SOLUTION.sub("", "".join(cell["source"]))
             cell["source"] = source.splitlines(keepends=True)
     parsed["cells"] = [cell for cell in parsed["cells"] if cell["source"]]
-    return (json.dumps(parsed, indent=1, ensure_ascii=False) + "\n").encode()
+    return _serialise(parsed)
+
+
+def _serialise(notebook: Notebook) -> bytes:
+    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
 def hand_out(folder: Path, student: bool | None = None, reset: Sequence[str] = ()) -> None:
@@ -46,17 +51,70 @@ def hand_out(folder: Path, student: bool | None = None, reset: Sequence[str] = (
     files[COURSE.name] = COURSE.read_bytes()
     folder.mkdir(parents=True, exist_ok=True)
 
-    for name in to_reset:
-        _set_aside(folder / name, files[name])
-    written, kept = _write_unless_edited(folder, files, manifest["files"], student)
-    with_solutions = ", and any solutions in it" if student else ""
-    for name in kept:
-        remedy = "move it away" if name == COURSE.name else f"add --reset {name[:2]}"
-        print(f"Kept your {name}{with_solutions}. For a new one, {remedy}.")
-    up_to_date = len(files) - len(written) - len(kept)
+    hashes = manifest["files"]
+    outdated = [name for name in files if name in to_reset or _is_outdated(folder / name, files[name], hashes)]
+    edited = [name for name in outdated if _is_edited(folder / name, files[name], hashes)]
+    copies = {name: _read_notebook(folder / name) for name in edited if name not in to_reset}
+    answers: dict[str, str] = {}
+    for name, copy in copies.items():  # all are read first, since an exercise may change lessons
+        answers |= answers_in(copy, json.loads(files[name])) if copy else {}
+
+    written = 0
+    try:
+        for name in outdated:
+            path = folder / name
+            if path.is_symlink() or path.is_dir() or (name in copies and not copies[name]):
+                remedy = "move it away" if name == COURSE.name else f"add --reset {name[:2]}"
+                print(f"Kept your {name}. For a new one, {remedy}.")
+                continue
+            _write(path, files[name], {} if name in to_reset else answers, name in edited)
+            hashes[name] = _hash(files[name])
+            written += 1
+    finally:
+        manifest = {"version": MANIFEST_VERSION, "files": hashes, "student": student}
+        write_atomically(folder / MANIFEST, json.dumps(manifest))
+    if answers:
+        print(f"No lesson took your {', '.join(answers)}. You will find that in your old copy.")
+    if student and edited:
+        print("An old copy keeps any solutions that it had.")
     edition = " without solutions" if student else ""
-    print(f"Wrote {len(written)} files{edition} in {folder}; {up_to_date} were up to date.")
+    print(f"Wrote {written} files{edition} in {folder}; {len(files) - len(outdated)} were up to date.")
     print("To begin, run this there: jupyter lab 00_start_here.ipynb")
+
+
+def _is_outdated(path: Path, fresh: bytes, hashes: dict[str, str]) -> bool:
+    """A copy of today's lesson is up to date, whatever the reader has done to it."""
+    if path.is_file() and path.read_bytes() == fresh:
+        hashes[path.name] = _hash(fresh)
+    return not path.is_file() or hashes.get(path.name) != _hash(fresh)
+
+
+def _is_edited(path: Path, fresh: bytes, hashes: dict[str, str]) -> bool:
+    return path.is_file() and _hash(path.read_bytes()) not in (hashes.get(path.name), _hash(fresh))
+
+
+def _write(path: Path, content: bytes, answers: dict[str, str], is_edited: bool) -> None:
+    """The `answers` that belong in this file are put there, and taken out of `answers`."""
+    if is_edited:
+        old_copy = path.with_name(unique_name(f"{path.stem}-old", path.suffix))
+        write_atomically(old_copy, path.read_bytes())
+        print(f"Your {path.name} is kept as {old_copy.name}.")
+    if answers and path.suffix == ".ipynb":
+        lesson = json.loads(content)
+        if carried := fill_in(lesson, answers):
+            content = _serialise(lesson)
+            print(f"The new {path.name} has your {', '.join(carried)}.")
+        for name in carried:
+            del answers[name]
+    write_atomically(path, content)
+
+
+def _read_notebook(path: Path) -> Notebook | None:
+    with suppress(ValueError, KeyError, TypeError):
+        notebook = json.loads(path.read_bytes())
+        if all(cell["cell_type"] and "source" in cell for cell in notebook["cells"]):
+            return notebook
+    return None
 
 
 def _lesson_named(name: str) -> str:
@@ -68,13 +126,6 @@ def _lesson_named(name: str) -> str:
     raise ValueError(f"There is no lesson {name!r}. Give a number from 00 to {names[-1][:2]}.")
 
 
-def _set_aside(path: Path, fresh: bytes) -> None:
-    if path.is_file() and path.read_bytes() != fresh:
-        old_copy = path.with_name(unique_name(f"{path.stem}-old", path.suffix))
-        path.rename(old_copy)
-        print(f"Your {path.name} is now {old_copy.name}.")
-
-
 def _lacks_solutions(folder: Path) -> bool:
     """Tells a student's folder by its lessons, where the manifest does not say."""
     copies = [folder / path.name for path in lessons()]
@@ -82,37 +133,12 @@ def _lacks_solutions(folder: Path) -> bool:
     return any(b"<summary>Hint" in text and b"<summary>Solution" not in text for text in texts)
 
 
-def _write_unless_edited(
-    folder: Path, files: dict[str, bytes], hashes: dict[str, str], student: bool
-) -> tuple[list[str], list[str]]:
-    """Returns the names of the files written, and of the edited ones that were kept."""
-    written = []
-    kept = []
-    try:
-        for name, content in files.items():
-            path = folder / name
-            new_hash = _hash(content)
-            current_hash = _hash(path.read_bytes()) if path.is_file() else None
-            if current_hash != new_hash:
-                is_unedited = current_hash is not None and current_hash == hashes.get(name)
-                if path.is_symlink() or (path.exists() and not is_unedited):
-                    kept.append(name)
-                    continue
-                write_atomically(path, content)
-                written.append(name)
-            hashes[name] = new_hash
-    finally:
-        manifest = {"version": MANIFEST_VERSION, "files": hashes, "student": student}
-        write_atomically(folder / MANIFEST, json.dumps(manifest))
-    return written, kept
-
-
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
-    """It has no hashes if it is missing or unreadable, so every file that differs is kept."""
+    """It has no hashes if it is missing or unreadable, so any file that differs is edited."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads(path.read_bytes())
         if manifest["version"] == MANIFEST_VERSION:

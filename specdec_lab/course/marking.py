@@ -15,13 +15,11 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_notebook
 from tqdm.auto import tqdm
 
-from specdec_lab._compat import FIRST_EDITION_EXERCISES
 from specdec_lab.course.exercises import EXERCISES
 from specdec_lab.course.exercises.exercise import Report
 from specdec_lab.course.handout import lessons
 
 MAX_FILE_BYTES = 100_000_000
-REVISED_TAG = "second-edition"  # on the first cell of a lesson whose exercises have changed
 REPORT_PREFIX = "specdec-lab verdict: "
 # These cells are appended to the notebook, so that the marks do not depend on its `check` calls.
 IMPORT_CELL = "import json as _json; from specdec_lab.course.exercises import EXERCISES as _all"
@@ -95,14 +93,11 @@ def _exercises_to_mark(path: Path, cells: list[NotebookNode]) -> list[str]:
     A lesson is recognised by its name in the file's name, or by a `check` of any of its exercises.
     """
     in_notebook = set(_checked_exercises(cells))
-    is_revised = any(REVISED_TAG in cell.metadata.get("tags", []) for cell in cells)
     names = []
     for lesson in lessons():
         in_lesson = _checked_exercises(_read_code_cells(lesson))
-        formerly = FIRST_EDITION_EXERCISES.get(lesson.stem, in_lesson)
-        if lesson.stem in path.stem or in_notebook & {*in_lesson, *formerly}:
-            has_new_exercises = in_notebook & (set(in_lesson) - set(formerly))
-            names += in_lesson if is_revised or has_new_exercises else formerly
+        if lesson.stem in path.stem or in_notebook.intersection(in_lesson):
+            names += in_lesson
     if not names:
         raise ValueError(f"{path} has none of the course's exercises. Give one of the lessons.")
     return names

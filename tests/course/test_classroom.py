@@ -12,7 +12,7 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 from specdec_lab import __main__ as cli
 from specdec_lab.course import handout
-from specdec_lab.course.marking import _exercises_to_mark, mark
+from specdec_lab.course.marking import mark
 from tests.notebooks import NOTEBOOKS, ROOT, cells
 
 
@@ -161,23 +161,9 @@ def test_check_reports_each_exercise_whatever_goes_wrong_around_it(tmp_path, cap
         "✗ best_k",
         "cut_block: not attempted",
         "verify_whole: not defined",
-        "1 of 4 exercises",
+        "1 of 5 exercises",
     ]
     assert [words for words in expected if words not in printed.out] == []
-
-
-@pytest.mark.parametrize(
-    ("tags", "checked", "expected"),
-    [
-        ([], "free_tokens", ["cache_bytes", "free_tokens", "next_logits"]),
-        ([], "cache_bytes", ["cache_bytes", "free_tokens", "next_logits"]),
-        ([], "ridge_point", ["cache_bytes", "ridge_point", "greedy_decode"]),
-        (["second-edition"], "cache_bytes", ["cache_bytes", "ridge_point", "greedy_decode"]),
-    ],
-)
-def test_a_copy_is_marked_on_the_exercises_of_its_own_edition(tags, checked, expected, tmp_path):
-    cell = new_code_cell(f"check({checked})", metadata={"tags": tags})
-    assert _exercises_to_mark(tmp_path / "homework.ipynb", [cell]) == expected
 
 
 @pytest.mark.slow

@@ -19,8 +19,8 @@ from tests.tiny import noisy_copy, zero_the_second_half
 
 OPTIONS = {
     "self": {"adapter": "adapter.safetensors", "confidence": 0},
-    "medusa": {"weights": "medusa.safetensors", "least_chance": 0},
-    "eagle": {"weights": "eagle.safetensors", "least_chance": 0},
+    "medusa": {"weights": "medusa.safetensors", "min_probability": 0},
+    "eagle": {"weights": "eagle.safetensors", "min_probability": 0},
 }
 
 

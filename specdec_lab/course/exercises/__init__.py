@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from specdec_lab._compat import RENAMED_EXERCISES
 from specdec_lab.course.exercises import (
     autoregressive,
     batching,
@@ -46,7 +45,6 @@ LESSONS = (
     block_drafters,
 )
 EXERCISES = {name: exercise for lesson in LESSONS for name, exercise in lesson.EXERCISES.items()}
-EXERCISES |= {old: EXERCISES[new] for old, new in RENAMED_EXERCISES.items()}
 
 
 def check(answer: Callable) -> Report:

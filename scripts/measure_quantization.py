@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import specdec_lab as sl
-from specdec_lab.course.studies import load_survey
+from specdec_lab.course.recording import load_survey
 from specdec_lab.tools.profiles import LARGEST
 from specdec_lab.tools.tables import markdown_table
 from specdec_lab.utils.files import require_new_file, write_atomically

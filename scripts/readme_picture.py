@@ -5,7 +5,7 @@ from pathlib import Path
 
 from specdec_lab.course.recording import Recording, load_recordings
 from specdec_lab.course.viz.drawing import CHIP_CHARACTER, WIDTH, Box, Drawing, Text
-from specdec_lab.tools.plotting.style import DARK_GREY, LOOKS, short_name
+from specdec_lab.tools.plotting import DARK_GREY, LOOKS, short_name
 from specdec_lab.trace import Step
 
 OUT = Path(__file__).parents[1] / "docs" / "tokens.svg"

@@ -13,21 +13,19 @@ from typing import Any
 import torch
 
 import specdec_lab as sl
-from specdec_lab.course.studies import load_skippings
-from specdec_lab.drafters import medusa
-from specdec_lab.models.kernels.instruction_sets import has_native_bf16
-from specdec_lab.tools.bench.answer import Answer, Row
-from specdec_lab.tools.bench.contenders import ours
-from specdec_lab.tools.bench.extraction import compare_on, extraction_tasks
-from specdec_lab.tools.bench.load import measure_load
-from specdec_lab.tools.bench.peer_transformers import PeerFailed, Weights, transformers_peers
+from specdec_lab.course.extraction import compare_on, extraction_tasks
+from specdec_lab.course.recording import load_skippings
+from specdec_lab.heads import medusa
+from specdec_lab.methods.auto import build_auto
+from specdec_lab.models.kernels.build import has_native_bf16
+from specdec_lab.tools.bench.benchmark import WARM_UP_TOKENS, course_prompts, interleave, ours
+from specdec_lab.tools.bench.metrics import Answer, Row
+from specdec_lab.tools.bench.peers import PeerFailed, PeerModel, transformers_peers
 from specdec_lab.tools.bench.report import report
 from specdec_lab.tools.bench.results import Results
-from specdec_lab.tools.bench.run import WARM_UP_TOKENS, course_prompts, interleave
-from specdec_lab.tools.bench.turns import run_in_turns
-from specdec_lab.tools.machine import describe_machine
-from specdec_lab.tools.profiles import LARGEST, MIDDLE, OTHER_TOKENIZER, SMALLEST
-from specdec_lab.tools.sampling_options import Sampling
+from specdec_lab.tools.bench.turns import measure_load, run_in_turns
+from specdec_lab.tools.options import Sampling
+from specdec_lab.tools.profiles import LARGEST, MIDDLE, OTHER_TOKENIZER, SMALLEST, describe_machine
 from specdec_lab.utils.files import DATA
 
 NEW_TOKENS = 48
@@ -157,7 +155,7 @@ def record_batches(draft: sl.Model) -> None:
 
 def record_grammars(draft: sl.Model) -> None:
     target = sl.load(LARGEST)
-    auto = sl.AutoDrafter.build(target, [draft])
+    auto = build_auto(target, draft)
     drafters = {
         "jump-forward": sl.ForcedDrafter(),
         "draft, K = 5": sl.ModelDrafter(draft, 5),
@@ -180,7 +178,7 @@ def record_other_tokenizer(_: sl.Model) -> None:
     drafters = {method: sl.make_drafter(method, target, drafts=[draft]) for method in methods}
     our_decoders = ours(target, {"plain": None, **drafters})
     faster_dtype = torch.bfloat16 if has_native_bf16() else torch.float32  # for transformers
-    weights = [Weights(model.name, model.device, faster_dtype) for model in (target, draft)]
+    weights = [PeerModel(model.name, model.device, faster_dtype) for model in (target, draft)]
     rows: list[Row] = []
     with transformers_peers(["assisted"], weights[0], weights[1], Sampling()) as (peer,):
         for contender in peer, our_decoders:

@@ -12,7 +12,7 @@ from nbclient.exceptions import CellExecutionError
 
 from scripts import first_cell
 from scripts.address import current_address
-from specdec_lab.course.viz.panel import STAND_IN_CLASS
+from specdec_lab.course.viz.explorer import STAND_IN_CLASS
 from specdec_lab.utils.files import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 import specdec_lab as sl
-from specdec_lab.course.studies import HEAD_VARIANTS, HeadVariant, dump
+from scripts.record import dump
+from specdec_lab.course.recording import HEAD_VARIANTS, HeadVariant
 from specdec_lab.tools.profiles import MIDDLE
-from specdec_lab.tools.train.command import DEFAULTS, plan_with_fused_states
-from specdec_lab.tools.train.corpus import Text, write_corpus
+from specdec_lab.tools.train import DEFAULTS, plan_with_fused_states
+from specdec_lab.tools.train.corpus import TrainingText, write_corpus
 from specdec_lab.tools.train.fit_sequential import Eagle3Task, MtpTask, SequentialTask
 from specdec_lab.tools.train.loop import fit, split
 from specdec_lab.utils.files import write_atomically
@@ -25,7 +26,7 @@ DEPTHS = 5
 
 
 class WithoutFusion(Eagle3Task):
-    def inputs(self, text: Text) -> Tensor:
+    def inputs(self, text: TrainingText) -> Tensor:
         return self.states(text)[:, -self.network.width :].repeat(1, 3)
 
 
@@ -39,7 +40,7 @@ VARIANTS: dict[str, tuple[type[Eagle3Task | MtpTask], dict[str, Any]]] = {
 }
 
 
-def agreement_by_depth(task: SequentialTask, held_out: Sequence[Text]) -> list[float]:
+def agreement_by_depth(task: SequentialTask, held_out: Sequence[TrainingText]) -> list[float]:
     task.steps = DEPTHS
     with torch.no_grad():
         return [round(rate, 4) for rate in task.agreement(held_out)]

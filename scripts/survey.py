@@ -6,11 +6,12 @@ import torch
 from tqdm import tqdm
 
 import specdec_lab as sl
-from specdec_lab.course import studies
-from specdec_lab.tools.bench.run import course_prompts
+from scripts.record import dump
+from specdec_lab.course import recording
+from specdec_lab.tools.bench.benchmark import course_prompts
 from specdec_lab.tools.profiles import LARGEST, MIDDLE, SMALLEST
-from specdec_lab.tools.train.search import acceptance
 from specdec_lab.utils.files import write_atomically
+from specdec_lab.verify import acceptance
 
 PROMPTS = 27  # three for each task
 NEW_TOKENS = 80
@@ -18,7 +19,7 @@ NEW_TOKENS = 80
 
 def survey(
     target: sl.Model, drafts: dict[str, sl.Model], task: str, text: str
-) -> studies.SurveyedAnswer:
+) -> recording.SurveyedAnswer:
     prompt = target.encode(text)
     first_draft = next(iter(drafts))
     drafter = sl.ModelDrafter(drafts[first_draft], 4)  # only for speed
@@ -36,9 +37,9 @@ def survey(
     }
     alphas = [
         float(acceptance(target_logits, draft_logits[first_draft], temperature).mean())
-        for temperature in studies.TEMPERATURES
+        for temperature in recording.TEMPERATURES
     ]
-    return studies.SurveyedAnswer(
+    return recording.SurveyedAnswer(
         target=target.name,
         task=task,
         prompt=prompt,
@@ -59,7 +60,7 @@ def main() -> None:
     }
     prompts = course_prompts()[:PROMPTS]
     results = [survey(target, drafts, task, text) for task, text in tqdm(prompts)]
-    write_atomically(studies.SURVEY, studies.dump(results))
+    write_atomically(recording.SURVEY, dump(results))
 
 
 if __name__ == "__main__":

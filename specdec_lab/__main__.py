@@ -1,18 +1,74 @@
 """The `specdec-lab` command: the course's subcommands and the tools' together."""
 
-from argparse import ArgumentParser
+import sys
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from glob import glob
+from itertools import chain
+from pathlib import Path
 
-from specdec_lab.course import commands
 from specdec_lab.tools import cli
+from specdec_lab.tools.cli import Command, Flags
 
 
 def make_parser() -> ArgumentParser:
-    return cli.parser_for([*commands.COMMANDS, *cli.COMMANDS])
+    return cli.parser_for([*COMMANDS, *cli.COMMANDS])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     return cli.run(make_parser().parse_args(argv))
+
+
+def add_init_options(parser: ArgumentParser) -> None:
+    flags = Flags(parser)
+    flags.add("folder", "DIR", "your answers there are carried into new lessons", type=Path)
+    flags.several("--reset", "LESSON", "such as 02: write it afresh, beside the old", default=[])
+    edition = parser.add_mutually_exclusive_group().add_argument
+    edition("--student", action="store_true", help="leave the solutions out; DIR remembers this")
+    edition("--solutions", action="store_true", help="put them back in")
+
+
+def init(args: Namespace) -> None:
+    from specdec_lab.course.handout import hand_out  # the course is slow to import
+
+    student = args.student if args.student or args.solutions else None
+    hand_out(args.folder.expanduser(), student, args.reset)
+
+
+def add_check_options(parser: ArgumentParser) -> None:
+    flags = Flags(parser)
+    flags.several("notebooks", "NOTEBOOK", "its code runs as you", type=Path)
+    flags.count("--timeout", "seconds for a cell", 600)
+
+
+def check(args: Namespace) -> int:
+    from specdec_lab.course.marking import mark
+
+    all_passed = True
+    for path in chain.from_iterable(map(_matches, args.notebooks)):
+        try:
+            marks = mark(path, args.timeout)
+        except (ValueError, OSError) as error:  # one bad file must not stop a class's marking
+            print(f"specdec-lab: {error}", file=sys.stderr)
+            all_passed = False
+        else:
+            print(f"{path}\n{marks}\n", flush=True)
+            all_passed &= marks.passed == len(marks.reports)
+    return 0 if all_passed else 1
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """The shells of Windows pass `*.ipynb` on as it is."""
+    if pattern.exists():
+        return [pattern]
+    names = glob(str(pattern))  # noqa: PTH207 (`Path.glob` refuses an absolute pattern)
+    return sorted(map(Path, names)) or [pattern]
+
+
+COMMANDS = [
+    Command(init, add_init_options, "write the lessons into a folder"),
+    Command(check, add_check_options, "run a learner's notebook, and report each exercise"),
+]
 
 
 if __name__ == "__main__":

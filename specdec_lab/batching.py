@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from specdec_lab.draft import Load
 from specdec_lab.models.base import Request
 from specdec_lab.models.cache import Cache
-from specdec_lab.models.device.clock import Timestamp
+from specdec_lab.models.device import Timestamp
 from specdec_lab.trace import Pass, Step
 
 PREFILL, DRAFTING, VERIFICATION = range(3)  # the stages of a request, most urgent first

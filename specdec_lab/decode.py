@@ -3,29 +3,24 @@
 It follows `reference.py`, with two main changes. A draft may be a tree. And it runs no model: it
 yields a `Request` and is sent the `Output`, so that `batching.py` can run many sequences together.
 Read `output = yield request` as `output = request.model.forward(request)`.
-
-On a GPU, draft tokens may stay on the device until they are verified. They are then called pending.
-Skip the lines about them on a first reading.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
-
-from torch import Tensor
 
 from specdec_lab.draft import Context, Draft, Drafter
 from specdec_lab.models.base import Output, Request, Work
-from specdec_lab.models.device.clock import Timestamp, now
-from specdec_lab.stopping import Transcript
-from specdec_lab.trace import Step
-from specdec_lab.verify import Outcome, verify
-from specdec_lab.verify_block import verify_block
-from specdec_lab.verify_lossy import verify_lossy
+from specdec_lab.models.device import Timestamp, now
+from specdec_lab.trace import Step, Transcript
+from specdec_lab.verify import Outcome
 
 Decoding = Generator[Request | Step, Output, None]
+Verifier = Callable[[Draft, Output, Context], Outcome]  # `generation.choose_verifier` gives one
 
 
-def decode(context: Context, drafter: Drafter | None, transcript: Transcript) -> Decoding:
+def decode(
+    context: Context, drafter: Drafter | None, verifier: Verifier, transcript: Transcript
+) -> Decoding:
     """Take steps until a stop rule fires. Yields forward requests, and each finished step."""
     device = context.target.device
     step_began = now()
@@ -35,7 +30,7 @@ def decode(context: Context, drafter: Drafter | None, transcript: Transcript) ->
     while not transcript.finish_reason:
         draft = Draft() if drafter is None else (yield from propose(drafter, context))
         drafting_ended = Timestamp(device)
-        outcome = yield from score_and_verify(draft, context, drafter)
+        outcome = yield from score_and_verify(draft, context, drafter, verifier)
         verification_ended = now()
 
         step = transcript.extend(outcome.verdicts)
@@ -75,7 +70,11 @@ def propose(drafter: Drafter, context: Context) -> Work[Draft]:
     proposal = drafter.propose(context)
     draft = (yield from proposal) if isinstance(proposal, Generator) else proposal
     context.cache.truncate(cached)  # a drafter may have drafted in the target's own cache
-    _check(draft, type(drafter).__name__, target.vocab_size)
+    author = type(drafter).__name__
+    if not isinstance(draft, Draft):
+        returned = type(draft).__name__
+        raise TypeError(f"{author}.propose returned {returned}. Return Draft.chain(tokens).")
+    draft.check(author, target.vocab_size)
     return draft.pruned(
         max_depth=context.remaining_tokens,
         one_branch=not target.scores_trees,
@@ -83,7 +82,9 @@ def propose(drafter: Drafter, context: Context) -> Work[Draft]:
     )
 
 
-def score_and_verify(draft: Draft, context: Context, drafter: Drafter | None) -> Work[Outcome]:
+def score_and_verify(
+    draft: Draft, context: Context, drafter: Drafter | None, verifier: Verifier
+) -> Work[Outcome]:
     """One target pass over the draft. Afterwards the cache holds the accepted branch alone."""
     cache = context.cache
     # A slot is an index into the KV cache. The text's last token is the root of the draft, and
@@ -100,49 +101,12 @@ def score_and_verify(draft: Draft, context: Context, drafter: Drafter | None) ->
         parents=[*uncached_parents, *draft_parents],
         last=1 + len(draft_parents),  # logits for the root and for each node
         hidden_layers=() if drafter is None else drafter.hidden_layers,
-        pending=draft.pending,
+        pending=draft.pending,  # on a GPU, draft tokens that the host has not waited for
     )
-
-    if context.lossy_rule:  # only by the caller's explicit choice (lesson 14)
-        logits = output.logits
-        outcome = verify_lossy(context.lossy_rule, draft, logits, context.tokens, context.sampler)
-        cache.resolve(first_draft_slot, draft.tokens)
-    elif context.target.on_device:  # the same rules for a GPU, which is all that needs `device/`
-        from specdec_lab.device.verify import verify_on_device
-
-        outcome = verify_on_device(draft, output.device_logits, context)
-        cache.resolve(first_draft_slot, draft.tokens)  # the pending tokens are known now
-    else:
-        rule = verify_block if context.verification == "block" else verify
-        outcome = rule(draft, output.logits, context.tokens, context.sampler)
+    outcome = verifier(draft, output, context)
 
     # Roll back. The target's own new token is not cached: it is the next step's root.
     cache.keep(first_draft_slot + outcome.path[-1] if outcome.path else root_slot)
     if drafter is not None:
         drafter.observe(draft, outcome.path, output)
     return outcome
-
-
-def _check(draft: object, author: str, vocab_size: int) -> None:
-    if not isinstance(draft, Draft):
-        raise TypeError(
-            f"{author}.propose returned {type(draft).__name__}. Return Draft.chain(tokens)."
-        )
-    if draft.pending is not None:
-        return  # its tokens are still on the GPU, where the verifier checks them
-    for node in draft.nodes:
-        if not 0 <= node.token < vocab_size:
-            raise ValueError(f"{author} proposed id {node.token}. Use 0 to {vocab_size - 1}.")
-        if node.q is not None and not _could_draw(node.token, node.q, vocab_size):
-            raise ValueError(
-                f"{author} gave a q that token {node.token} cannot have been drawn from. Pass "
-                f"{vocab_size} probabilities that sum to 1, or None for a deterministic proposal."
-            )
-
-
-def _could_draw(token: int, q: Tensor, vocab_size: int) -> bool:
-    if q.shape != (vocab_size,):
-        return False
-    if not q.is_cpu:
-        return True  # reading it would stall the host, so the GPU's verifier checks it
-    return bool(q[token] > 0 and abs(q.sum() - 1) < 1e-3)

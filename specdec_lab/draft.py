@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from numpy import ndarray
 from torch import Tensor
 
 from specdec_lab.models.base import Model, Output, Work
@@ -99,6 +100,29 @@ class Draft:
                 )
         return kept
 
+    def to_host(self) -> "Draft":
+        """Wait for the GPU, if the tokens are still there."""
+        return self
+
+    def check(self, author: str, vocab_size: int) -> None:
+        for node in self.nodes:
+            if not 0 <= node.token < vocab_size:
+                raise ValueError(f"{author} proposed id {node.token}. Use 0 to {vocab_size - 1}.")
+            if node.q is not None and not _could_draw(node.token, node.q, vocab_size):
+                raise ValueError(
+                    f"{author} gave a q that token {node.token} cannot have been drawn from. Pass "
+                    f"{vocab_size} probabilities that sum to 1, or None for a deterministic "
+                    "proposal."
+                )
+
+
+def _could_draw(token: int, q: Tensor, vocab_size: int) -> bool:
+    if q.shape != (vocab_size,):
+        return False
+    if not q.is_cpu:
+        return True  # reading it would stall the host, so the GPU's verifier checks it
+    return bool(q[token] > 0 and abs(q.sum() - 1) < 1e-3)
+
 
 @dataclass
 class Load:
@@ -147,21 +171,26 @@ class Drafter(ABC):
     def snapshot(self) -> Self:
         """A copy that can learn from its requests without changing this drafter.
 
-        Its lists, dicts, sets and inner drafters are its own, and other objects are shared. So
-        override this if you keep what you learn in a class of your own.
+        Its lists, dicts, sets, arrays and inner drafters are its own, and other objects are shared.
+        So override this if you keep what you learn in a class of your own.
         """
         fresh = copy.copy(self)
-        vars(fresh).update(_snapshot(vars(self)))
+        vars(fresh).update(_snapshot(vars(self), {id(self): fresh}))
         return fresh
 
 
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: Any, copies: dict[int, Any]) -> Any:
+    """`copies` has each container that was met before, by its id, since one may hold itself."""
+    if id(value) in copies:
+        return copies[id(value)]
     if isinstance(value, Drafter):
         return value.snapshot()
-    if not isinstance(value, dict | list | deque | set):
+    if isinstance(value, Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    if not isinstance(value, dict | list | deque | set | ndarray):
         return value
-    fresh = copy.copy(value)
-    if not isinstance(fresh, set):
+    fresh = copies[id(value)] = copy.copy(value)
+    if not isinstance(fresh, set | ndarray):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            fresh[key] = _snapshot(item)
+            fresh[key] = _snapshot(item, copies)
     return fresh

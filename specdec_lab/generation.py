@@ -1,27 +1,193 @@
-"""The entry points: `generate` and `stream` for one prompt, and their batched forms."""
+"""The entry points: `generate` and `stream`, their batched forms, and their options."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Literal
 
-from specdec_lab.batching import schedule
-from specdec_lab.draft import Drafter, Load
-from specdec_lab.grammar import GrammarSource
-from specdec_lab.models.base import Model, require_model
+from specdec_lab.batching import Job, schedule
+from specdec_lab.decode import Decoding, Verifier, decode
+from specdec_lab.draft import Context, Draft, Drafter, Load
+from specdec_lab.gpu.verify import verify_on_device
+from specdec_lab.grammar import Grammar, GrammarSource, GrammarWarning
+from specdec_lab.models.base import Model, Output, require_model
 from specdec_lab.models.cache import Batch
-from specdec_lab.models.prompts import Prompt
-from specdec_lab.options import (
-    NEW_TOKENS,
-    EndTokens,
-    GenerationOptions,
-    Penalty,
-    StopStrings,
-    Verification,
-    prepare,
-)
-from specdec_lab.trace import Run, Step
-from specdec_lab.utils.checks import whole_number
+from specdec_lab.models.generation_config import logits_processor
+from specdec_lab.models.prompts import Prompt, anchor_token
+from specdec_lab.sampling import Sampler
+from specdec_lab.trace import Run, Step, Transcript
+from specdec_lab.utils.checks import token_ids, whole_number
+from specdec_lab.verify import LossyRule, Outcome, verify, verify_block, verify_lossy
+
+NEW_TOKENS = 128
+EndTokens = int | Sequence[int] | None | Literal["model"]
+Penalty = float | None | Literal["model"]
+StopStrings = str | Sequence[str] | None
+Verification = Literal["token", "block"] | LossyRule
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    """The keyword arguments of `generate`, whose docstring explains them."""
+
+    drafter: Drafter | None = None
+    max_new_tokens: int = NEW_TOKENS
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    repetition_penalty: Penalty = "model"
+    seed: int | None = None
+    eos_token_id: EndTokens = "model"
+    stop: StopStrings = None
+    chat: bool = True
+    verification: Verification = "token"
+    grammar: GrammarSource | None = None
+
+
+def prepare(
+    target: Model, prompt: Prompt, options: GenerationOptions, load: Load
+) -> Callable[[], Job]:
+    """Check everything now, and return a function that starts the job.
+
+    The KV cache is allocated only at the start, so that a queued prompt holds no memory.
+    """
+    require_model("target", target)
+    _check_method(options)
+    penalty = options.repetition_penalty
+    if isinstance(penalty, str) and penalty == "model":
+        penalty = getattr(target.generation_config, "repetition_penalty", None)
+    sampler = Sampler(options.temperature, options.top_k, options.top_p, penalty, options.seed)
+    max_new_tokens = whole_number("max_new_tokens", options.max_new_tokens)
+    end_tokens = _end_tokens(target, options.eos_token_id)
+    stop_strings = _stop_strings(target, options.stop)
+    tokens = target.encode(prompt, chat=options.chat)
+    max_length = len(tokens) + max_new_tokens
+    if max_length > target.max_positions:
+        raise ValueError(
+            f"The prompt is too long: its {len(tokens)} tokens and max_new_tokens={max_new_tokens} "
+            f"exceed the context of {target.name}, {target.max_positions} positions. "
+            "Shorten the prompt or lower max_new_tokens."
+        )
+    if (grammar := options.grammar) is not None:
+        if not end_tokens and options.eos_token_id == "model":  # a grammar needs one to finish
+            end_tokens = _end_tokens(target, getattr(target.tokenizer, "eos_token_id", None))
+        grammar = grammar if isinstance(grammar, Grammar) else Grammar(grammar)
+        sampler.matcher = grammar.matcher(target, len(tokens), end_tokens)
+    if target.needs_processors:
+        sampler.processor = logits_processor(
+            target, tokens, max_new_tokens, end_tokens, sampler.repetition_penalty
+        )
+        sampler.repetition_penalty = 1.0  # it has its place among the processors
+    load.batch.longest = max(load.batch.longest, max_length)
+
+    rule = options.verification
+    is_lossy = isinstance(rule, LossyRule) and rule.setting > 0 and options.drafter is not None
+
+    def start() -> Job:
+        context = Context(
+            tokens=tuple(tokens),
+            remaining_tokens=max_new_tokens - 1,
+            sampler=sampler,
+            target=target,
+            cache=target.new_cache_in(load.batch, max_length),
+            verification=rule if isinstance(rule, str) else "token",
+            load=load,
+            lossy_rule=rule if is_lossy else None,
+        )
+        transcript = Transcript(
+            target.decode,
+            max_new_tokens,
+            end_tokens,
+            stop_strings,
+            special_stop=_with_special_tokens(target, stop_strings),
+            decode_special=partial(target.decode, special=True),
+            # A tokenizer may drop a text's leading space, and a grammar has counted that space.
+            before=[anchor_token(target.tokenizer)] if sampler.matcher else [],
+        )
+        decoding = decode(context, options.drafter, choose_verifier(context), transcript)
+        if sampler.matcher and max_new_tokens == NEW_TOKENS:
+            decoding = _warn_if_cut_off(decoding, transcript)
+        return Job(decoding, context.cache)
+
+    return start
+
+
+def choose_verifier(context: Context) -> Verifier:
+    """The rule that the caller chose, in its form for the target's device."""
+    if context.target.on_device and not context.lossy_rule:
+        return verify_on_device
+    rule: Callable[..., Outcome] = verify_block if context.verification == "block" else verify
+    if context.lossy_rule:
+        rule = partial(verify_lossy, context.lossy_rule)
+
+    def verify_on_host(draft: Draft, output: Output, context: Context) -> Outcome:
+        draft = draft.to_host()
+        context.cache.resolve(len(context.tokens), draft.tokens)  # a GPU's are known now
+        return rule(draft, output.logits, context.tokens, context.sampler)
+
+    return verify_on_host
+
+
+def _warn_if_cut_off(decoding: Decoding, transcript: Transcript) -> Decoding:
+    yield from decoding
+    if transcript.finish_reason == "length":
+        warnings.warn(
+            f"The text reached the default length of {NEW_TOKENS} tokens before its grammar had "
+            "ended, so it may not match. Raise max_new_tokens.",
+            GrammarWarning,
+            stacklevel=2,
+        )
+
+
+def _check_method(options: GenerationOptions) -> None:
+    if not isinstance(options.drafter, Drafter | None):
+        raise TypeError(
+            f"drafter must be a Drafter, but got {type(options.drafter).__name__}. "
+            'Make one with make_drafter("draft", target, drafts=[draft]).'
+        )
+    if options.verification not in ("token", "block") and not isinstance(
+        options.verification, LossyRule
+    ):
+        raise ValueError(
+            f'verification must be "token" or "block", but got {options.verification!r}. To give '
+            'up losslessness, pass a rule such as LossyRule("typical", 3).'
+        )
+
+
+def _end_tokens(target: Model, given: object) -> Sequence[int]:
+    if isinstance(given, str) and given == "model":
+        return target.end_tokens
+    return token_ids("eos_token_id", _as_list(given), target.vocab_size)
+
+
+def _stop_strings(target: Model, given: object) -> list[str]:
+    if given is None:
+        given = getattr(target.generation_config, "stop_strings", None)
+    strings = _as_list(given)
+    if not all(isinstance(string, str) for string in strings):
+        raise TypeError("stop takes a string or a list of strings. For ids, use eos_token_id.")
+    if "" in strings:
+        raise ValueError("An empty stop string would match at once. Leave it out.")
+    if strings and target.tokenizer is None:
+        raise ValueError("Stop strings need a tokenizer. Pass tokenizer= to load().")
+    return strings
+
+
+def _with_special_tokens(target: Model, strings: list[str]) -> list[str]:
+    """Those that contain a whole special token. Part of one, such as "|", is ordinary text."""
+    added = target.tokenizer.added_tokens_decoder.values() if strings else ()
+    special = [str(token) for token in added if token.special]
+    return [string for string in strings if any(token in string for token in special)]
+
+
+def _as_list(given: object) -> list:
+    """An option that takes none, one or several values, as a list."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple | set) else [given]
+
 
 BATCH_SIZE = 32
 PER_PROMPT_OPTIONS = ("drafter", "max_new_tokens", "temperature", "seed", "grammar")
@@ -54,56 +220,13 @@ def generate(
     A `LossyRule` there accepts more still, but changes the text, and the run is marked `lossy`.
     `grammar` is a JSON Schema or a regular expression that the text must obey.
     """
-    options = GenerationOptions(
-        drafter=drafter,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        eos_token_id=eos_token_id,
-        stop=stop,
-        chat=chat,
-        verification=verification,
-        grammar=grammar,
-    )
-    return Run(list(_steps(target, prompt, options)))
+    return Run(list(stream(**locals())))  # every argument, by its name
 
 
-def stream(
-    target: Model,
-    prompt: Prompt,
-    *,
-    drafter: Drafter | None = None,
-    max_new_tokens: int = NEW_TOKENS,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    repetition_penalty: Penalty = "model",
-    seed: int | None = None,
-    eos_token_id: EndTokens = "model",
-    stop: StopStrings = None,
-    chat: bool = True,
-    verification: Verification = "token",
-    grammar: GrammarSource | None = None,
-) -> Iterator[Step]:
-    """Yield each step with its new text, as it happens. The arguments are those of `generate`."""
-    options = GenerationOptions(
-        drafter=drafter,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        eos_token_id=eos_token_id,
-        stop=stop,
-        chat=chat,
-        verification=verification,
-        grammar=grammar,
-    )
-    return _steps(target, prompt, options)
+def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Step]:
+    """Yield each step with its new text, as it happens. The `options` are those of `generate`."""
+    start = prepare(target, prompt, _checked(options), Load())
+    return (step for _, step in schedule([start()]))
 
 
 def generate_batch(
@@ -141,15 +264,15 @@ def stream_batch(
     return schedule((start() for start in starters), batch_size, load=load)
 
 
-def _steps(target: Model, prompt: Prompt, options: GenerationOptions) -> Iterator[Step]:
-    start = prepare(target, prompt, options, Load())
-    return (step for _, step in schedule([start()]))
-
-
-def _options_for_each(count: int, given: dict[str, Any]) -> list[GenerationOptions]:
+def _checked(given: dict[str, Any]) -> GenerationOptions:
     known = [option.name for option in fields(GenerationOptions)]
     if unknown := given.keys() - known:
         raise TypeError(f"There is no option {min(unknown)!r}. Choose from: {', '.join(known)}.")
+    return GenerationOptions(**given)
+
+
+def _options_for_each(count: int, given: dict[str, Any]) -> list[GenerationOptions]:
+    shared = _checked(given)
     lists = {
         name: given[name]
         for name in PER_PROMPT_OPTIONS
@@ -165,6 +288,6 @@ def _options_for_each(count: int, given: dict[str, Any]) -> list[GenerationOptio
                 "all, or one for each."
             )
     return [
-        GenerationOptions(**given | {name: values[index] for name, values in lists.items()})
+        replace(shared, **{name: values[index] for name, values in lists.items()})
         for index in range(count)
     ]

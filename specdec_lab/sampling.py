@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specdec_lab.matcher import Matcher
-from specdec_lab.models.device.transfer import upload
-from specdec_lab.models.device.uniforms import Uniforms
+from specdec_lab.grammar import Matcher
+from specdec_lab.models.device import Uniforms, upload
 from specdec_lab.models.generation_config import Processor
 from specdec_lab.utils.checks import real_number, whole_number
 

@@ -13,6 +13,8 @@ if find_spec("hypothesis"):  # the GPU tests run without it
     )
     settings.load_profile("seeded")
 
+collect_ignore = ["released/handouts"]  # old lessons, which nbval would run
+
 # Exact comparisons are made on the CPU. Tests marked `gpu` name their device themselves.
 os.environ["SPECDEC_DEVICE"] = "cpu"
 

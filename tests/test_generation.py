@@ -6,8 +6,8 @@ import torch
 import specdec_lab as sl
 from scripts.gpu.synthetic import byte_tokenizer
 from specdec_lab.course.toys import toy_pair
+from specdec_lab.generation import GenerationOptions
 from specdec_lab.models.base import Request
-from specdec_lab.options import GenerationOptions
 from tests.tiny import PROMPT, tiny, word_tokenizer
 
 
@@ -175,6 +175,5 @@ def test_a_start_that_returns_nothing_is_an_error(target):
         sl.generate(target, PROMPT, drafter=drafter, max_new_tokens=4)
 
 
-@pytest.mark.parametrize("function", [sl.generate, sl.stream])
-def test_single_and_batched_runs_have_the_same_options_and_defaults(function):
-    assert function.__kwdefaults__ == vars(GenerationOptions())
+def test_single_and_batched_runs_have_the_same_options_and_defaults():
+    assert sl.generate.__kwdefaults__ == vars(GenerationOptions())

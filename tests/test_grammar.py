@@ -9,11 +9,10 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab.course.toys import spelling_toy, toy_pair
-from specdec_lab.grammar import GrammarWarning
-from specdec_lab.matcher import Matcher
+from specdec_lab.grammar import GrammarWarning, Matcher
 from specdec_lab.models.sources import load_tokenizer
 from specdec_lab.tools.profiles import SMALLEST
-from tests.lossless.test_grammars import PIECES, SCHEMA, byte_models
+from tests.lossless.grammar_cases import PIECES, SCHEMA, byte_models
 from tests.tiny import linear_costs, tiny
 from tests.tiny_tokenizers import byte_level, sentencepiece
 
@@ -213,6 +212,7 @@ def test_a_schema_that_is_too_deep_is_told_the_limit():
 
 def test_an_added_token_is_text_unless_it_is_special():
     tokenizer = copy.deepcopy(byte_level())
+    sl.Grammar("a").matcher(sl.load(tiny(vocab_size=272), tokenizer=tokenizer), 0, [0])
     tokenizer.add_tokens(["<think>"])
     think, end = tokenizer.convert_tokens_to_ids(["<think>", "<|end|>"])
     target = sl.load(tiny(vocab_size=272), tokenizer=tokenizer)

@@ -4,7 +4,7 @@ import torch
 import specdec_lab as sl
 from specdec_lab.course import viz
 from specdec_lab.course.toys import spelling_toy, toy_pair, toy_tiers
-from specdec_lab.verify_lossy import RULES
+from specdec_lab.verify import RULES
 from tests.lossless.distributions import enumerated_distribution, marginal
 from tests.stand_in import stand_in
 from tests.tiny import PROMPT, noisy_copy, tiny

@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 import specdec_lab as sl
 from specdec_lab.costs import Costs
-from specdec_lab.drafters.networks.adapter import Adapter
+from specdec_lab.heads.adapter import Adapter
 from specdec_lab.models.families import auto_class
 
 PROMPT = [3, 14, 15, 9, 26, 5]

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from specdec_lab.models.base import Model, Output
-from specdec_lab.models.continuation import decode_continuation, encode_continuation
+from specdec_lab.models.prompts import decode_continuation, encode_continuation
 
 
 def bpe(alphabet, merges, **options):

@@ -4,11 +4,11 @@ from functools import cache
 
 import torch
 
-from specdec_lab.drafters.medusa import MedusaHeads
-from specdec_lab.drafters.networks.block_network import BlockNetwork
-from specdec_lab.drafters.networks.eagle3_network import Eagle3Network
-from specdec_lab.drafters.networks.eagle_network import EagleNetwork
-from specdec_lab.drafters.networks.mtp_network import MtpNetwork
+from specdec_lab.heads.block import BlockNetwork
+from specdec_lab.heads.eagle import EagleNetwork
+from specdec_lab.heads.eagle3 import Eagle3Network
+from specdec_lab.heads.medusa import MedusaHeads
+from specdec_lab.heads.mtp import MtpNetwork
 
 NETWORKS = {
     "medusa": lambda target: MedusaHeads(target.signature),

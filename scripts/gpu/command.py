@@ -25,8 +25,7 @@ import torch
 from scripts.gpu import report, synthetic, timing
 from specdec_lab import __main__ as cli
 from specdec_lab.models import hardware, hub
-from specdec_lab.tools.machine import describe_machine
-from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET, choose_profile
+from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET, choose_profile, describe_machine
 from specdec_lab.utils.files import can_write, unique_name, write_atomically
 
 VERSION = 1
@@ -173,6 +172,8 @@ def main(arguments: list[str]) -> int:
             results.record["tests"] = tests
             if tests["failed"] or not tests["passed"]:
                 raise RuntimeError(f"{len(tests['failed'])} failed, and {tests['passed']} passed")
+            if unrun := tests["skipped"].get("out of time"):
+                raise RuntimeError(f"{unrun} were not run in time. Use --no-time-limits.")
         synthetic_models = run_synthetic(results, scratch, args.alpha, device, time_limits)
         if options or (not args.random_weights and has_real_models(device)):
             with results.stage("specdec-lab bench"):

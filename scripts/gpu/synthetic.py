@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3Config
 
-from specdec_lab.drafters.networks.eagle_network import EagleNetwork
+from specdec_lab.heads.eagle import EagleNetwork
 from specdec_lab.models.base import Model
 from specdec_lab.models.sources import meta_model
 from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET

@@ -31,7 +31,9 @@ STUB = re.compile(r"\s*def \w+\([^)]*\):\s+raise NotImplementedError\s*(check\(\
 
 def exercises_in(notebook: Notebook) -> list[str]:
     code = "\n".join(_code(notebook))
-    return list(dict.fromkeys(re.findall(rf"(?<=\bcheck\()\w+(?=\))|(?<=class ){CAPSTONE}\b", code)))
+    return list(
+        dict.fromkeys(re.findall(rf"(?<=\bcheck\()\w+(?=\))|(?<=class ){CAPSTONE}\b", code))
+    )
 
 
 def answers_in(copy: Notebook, lesson: Notebook) -> dict[str, str]:
@@ -50,7 +52,11 @@ def answers_in(copy: Notebook, lesson: Notebook) -> dict[str, str]:
     }
     answers = {}
     for name in dict.fromkeys([*exercises_in(copy), *exercises_in(lesson)]):
-        attempts = [cell for cell in cells[first_exercise:] if _defines(cell, name) and not STUB.fullmatch(cell)]
+        attempts = [
+            cell
+            for cell in cells[first_exercise:]
+            if _defines(cell, name) and not STUB.fullmatch(cell)
+        ]
         if attempts and attempts[-1] not in _code(lesson):
             source = _with_helpers(attempts[-1], dict(helpers))
             if name != CAPSTONE and f"check({name})" not in source:
@@ -104,7 +110,9 @@ def _definitions(cell: str) -> Iterator[tuple[str, str]]:
     lines = cell.splitlines()
     with suppress(SyntaxError, ValueError):
         for statement in ast.parse(cell).body:
-            first = min(each.lineno for each in [statement, *getattr(statement, "decorator_list", [])])
+            first = min(
+                each.lineno for each in [statement, *getattr(statement, "decorator_list", [])]
+            )
             source = "\n".join(lines[first - 1 : statement.end_lineno])
             symbols = symtable.symtable(source, "cell", "exec").get_symbols()
             yield from ((each.get_name(), source) for each in symbols if each.is_local())

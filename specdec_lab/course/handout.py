@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec_lab.course.answers import Notebook, answers_in, fill_in
-from specdec_lab.tools.bench.prompts import COURSE
+from specdec_lab.tools.prompts import COURSE
 from specdec_lab.utils.files import RESOURCES, unique_name, write_atomically
 
 MANIFEST = ".specdec-lab.json"  # the hash of each file as it was handed out
@@ -52,7 +52,11 @@ def hand_out(folder: Path, student: bool | None = None, reset: Sequence[str] = (
     folder.mkdir(parents=True, exist_ok=True)
 
     hashes = manifest["files"]
-    outdated = [name for name in files if name in to_reset or _is_outdated(folder / name, files[name], hashes)]
+    outdated = [
+        name
+        for name in files
+        if name in to_reset or _is_outdated(folder / name, files[name], hashes)
+    ]
     edited = [name for name in outdated if _is_edited(folder / name, files[name], hashes)]
     copies = {name: _read_notebook(folder / name) for name in edited if name not in to_reset}
     answers: dict[str, str] = {}
@@ -78,7 +82,9 @@ def hand_out(folder: Path, student: bool | None = None, reset: Sequence[str] = (
     if student and edited:
         print("An old copy keeps any solutions that it had.")
     edition = " without solutions" if student else ""
-    print(f"Wrote {written} files{edition} in {folder}; {len(files) - len(outdated)} were up to date.")
+    print(
+        f"Wrote {written} files{edition} in {folder}; {len(files) - len(outdated)} were up to date."
+    )
     print("To begin, run this there: jupyter lab 00_start_here.ipynb")
 
 

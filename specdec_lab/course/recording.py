@@ -1,28 +1,27 @@
-"""Record one text with both models' probabilities, then replay speculation on it for any K.
-
-Given that token x was emitted, it was an accepted draft token with probability min(1, q(x) / p(x)).
-Otherwise the rejected draft token was drawn from the normalised max(0, q - p). So a replay has the
-distribution of a real run, without a model. This holds for a chain whose q depends only on the text
-before it.
-"""
+"""Recordings of real models, for sliders and charts that must respond at once."""
 
 import json
 import os
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
+from typing import Any
 
 import torch
 
-from specdec_lab.drafters.common.chain import fit_vocabulary
-from specdec_lab.generation import generate
-from specdec_lab.models.base import Model
-from specdec_lab.sampling import Sampler
-from specdec_lab.tools.replay import chain_proposals, replay_steps
+from specdec_lab.models.base import Sublayer
+from specdec_lab.models.toy import ScriptedModel
+from specdec_lab.tools.tune.proposals import chain_proposals, replay_steps
 from specdec_lab.trace import Counts, Run, Step, Verdict
 from specdec_lab.utils.checks import whole_number
 from specdec_lab.utils.files import DATA
-from specdec_lab.verify import residual
+
+# Record one text with both models' probabilities, then replay speculation on it for any K. Given
+# that token x was emitted, it was an accepted draft token with probability min(1, q(x) / p(x)).
+# Otherwise the rejected draft token was drawn from the normalised max(0, q - p). So a replay has
+# the distribution of a real run, without a model. This holds for a chain whose q depends only on
+# the text before it.
 
 VERSION = 1
 SHIPPED = DATA / "recordings.json"
@@ -96,49 +95,6 @@ def _step(emitted: list[Position], counts: Counts) -> Step:
     return Step(tuple(verdicts))
 
 
-def record(
-    target: Model, draft: Model, prompt: str, temperature: float, max_new_tokens: int, seed: int = 0
-) -> Recording:
-    target.require_same_tokenizer(draft)
-    max_new_tokens = whole_number("max_new_tokens", max_new_tokens, minimum=1)
-    ids = target.encode(prompt)
-    seed = whole_number("seed", seed)
-    if len(ids) + max_new_tokens > draft.max_positions:
-        raise ValueError(f"{draft.name} has only {draft.max_positions} positions. Record fewer.")
-    run = generate(target, ids, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed)
-    tokens = run.tokens
-    target_logits = target.score(ids + tokens[:-1], last=len(tokens))  # (tokens, vocab)
-    draft_logits = draft.score(ids + tokens[:-1], last=len(tokens))
-
-    sampler = Sampler(temperature, seed=seed + 1)  # independent of the draws that made the text
-    positions = []
-    spellings = {}
-    for token, target_row, draft_row in zip(tokens, target_logits, draft_logits, strict=True):
-        p = sampler.probs(target_row)
-        q = sampler.probs(fit_vocabulary(draft_row, target.vocab_size))
-        rival = sampler.pick(q if sampler.greedy else residual(q, p))
-        position = Position(
-            token=token,
-            p=float(p[token]),
-            q=float(q[token]),
-            rival=rival,
-            rival_p=float(p[rival]),
-            rival_q=float(q[rival]),
-            alpha=float(rival == token if sampler.greedy else torch.minimum(p, q).sum()),
-        )
-        positions.append(position)
-        spellings[token] = target.spell(token)
-        spellings[rival] = target.spell(rival)
-    return Recording(target.name, draft.name, prompt, temperature, positions, spellings)
-
-
-def dump_recordings(recordings: list[Recording]) -> str:
-    """JSON that `load_recordings` reads, with one recording a line."""
-    lines = [json.dumps(asdict(recording), separators=(",", ":")) for recording in recordings]
-    entries = ",\n".join(lines)
-    return f'{{"version": {VERSION}, "recordings": [\n{entries}\n]}}\n'
-
-
 def load_recordings(path: str | os.PathLike[str] = SHIPPED) -> list[Recording]:
     """The recordings in a file; by default, those that come with the course."""
     try:
@@ -154,3 +110,86 @@ def _parse(fields: dict) -> Recording:
     fields["positions"] = [Position(**position) for position in fields["positions"]]
     fields["spellings"] = {int(token): text for token, text in fields["spellings"].items()}
     return Recording(**fields)
+
+
+LAYERS = DATA / "layers.json"
+SURVEY = DATA / "survey.json"
+HEAD_VARIANTS = DATA / "head-variants.json"
+TEMPERATURES = (0.0, 0.5, 1.0, 1.5)
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """A self-draft that skips some sublayers, measured on held-out answers."""
+
+    target: str
+    layer_count: int
+    plan: str  # how the skipped sublayers were chosen
+    skip: list[Sublayer]
+    c: float  # the fraction of the weights that is still read
+    alphas: list[float]  # at each of TEMPERATURES
+
+
+@dataclass(frozen=True)
+class SurveyedAnswer:
+    """The target's greedy answer to one of the course's prompts, and each draft's agreement."""
+
+    target: str
+    task: str
+    prompt: list[int]
+    answer: list[int]
+    spellings: list[str]  # of the prompt's tokens, then the answer's
+    entropy: list[float]  # the target's, in bits, at each token of the answer
+    agreement: dict[str, list[int]]  # a draft -> 1 where its argmax is the answer's token
+    alphas: list[float]  # the first draft's mean on this same text, at each of TEMPERATURES
+
+    def alpha(self, draft: str | None = None) -> float:
+        """The greedy acceptance rate of `draft`, or of the first draft."""
+        return mean(self.agreement[draft or next(iter(self.agreement))])
+
+
+@dataclass(frozen=True)
+class HeadVariant:
+    """One way to train a head, measured on held-out answers."""
+
+    name: str
+    agreement: list[float]  # with the target's likeliest token, at each depth of the draft
+
+
+class RecordedTarget(ScriptedModel):
+    """A target that replays a surveyed answer, for running model-free drafters against."""
+
+    def __init__(self, surveyed: SurveyedAnswer) -> None:
+        text = surveyed.prompt + surveyed.answer
+        spellings = dict(zip(text, surveyed.spellings, strict=True))
+        # Renumber the tokens that occur, to keep the vocabulary small.
+        new_ids = {token: index for index, token in enumerate(spellings)}
+        one_hot = torch.eye(len(new_ids))[[new_ids[token] for token in text]]  # (positions, vocab)
+        super().__init__(one_hot, surveyed.target)
+        self.words = list(spellings.values())
+        self.prompt = [new_ids[token] for token in surveyed.prompt]
+
+    def spell(self, token: int) -> str:
+        return self.words[token]
+
+
+def load_skippings() -> list[Skipping]:
+    rows = _load_rows(LAYERS)
+    for row in rows:
+        row["skip"] = list(map(tuple, row["skip"]))
+    return [Skipping(**row) for row in rows]
+
+
+def load_survey() -> list[SurveyedAnswer]:
+    return [SurveyedAnswer(**row) for row in _load_rows(SURVEY)]
+
+
+def load_head_variants() -> list[HeadVariant]:
+    return [HeadVariant(**row) for row in _load_rows(HEAD_VARIANTS)]
+
+
+def _load_rows(path: Path) -> list[dict[str, Any]]:
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    if stored["version"] != VERSION:
+        raise ValueError(f"{path} has format version {stored['version']}. Reinstall specdec-lab.")
+    return stored["rows"]

@@ -1,12 +1,10 @@
 """The method `adaptive`: a draft model whose K follows the text and the machine (lesson 07)."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
 
 from specdec_lab.costs import Costs, extend_until_compute_bound, measure_costs
 from specdec_lab.draft import Context, Draft
-from specdec_lab.drafters.draft_model import ModelDrafter, lowest_k, smallest_draft
+from specdec_lab.drafters.draft_model import ModelDrafter
 from specdec_lab.models.base import Model, Output, Work
 from specdec_lab.theory import best_k, speedup
 from specdec_lab.utils.checks import whole_number
@@ -62,25 +60,6 @@ class AdaptiveDrafter(ModelDrafter):
         self._accepted = self._tested = 0.0
         self._length = min(3, self.k) if rule == "acceptance" else self.k
 
-    @classmethod
-    def build(
-        cls,
-        target: Model,
-        drafts: Sequence[Model],
-        k: int | Sequence[int] = DEFAULT_K,
-        **options: Any,
-    ) -> Self:
-        draft = smallest_draft("adaptive", target, drafts)
-        k = lowest_k(k)
-        if options.get("rule", "cost") == "cost" and options.get("costs") is None:
-            untimed: dict[str, Any] = options | {"rule": "acceptance"}
-            cls(draft, k, **untimed)  # refuses bad options before the timing starts
-            k = min(k, target.max_positions - 2)
-            whole_number("Each K up to k is timed, and k", k, maximum=MAX_TIMED_K)
-            costs = measure_costs(target, draft, range(k + 1), repeats=5)
-            options["costs"] = extend_until_compute_bound(costs, target)
-        return cls(draft, k, **options)
-
     def propose(self, context: Context) -> Work[Draft]:
         if self.rule == "cost" and self.costs:
             self._length = self._fastest_length(self.costs, context.load.sequences)
@@ -106,3 +85,21 @@ class AdaptiveDrafter(ModelDrafter):
         self._tested = decay * self._tested + tested
         if self.rule == "acceptance" and draft.nodes:
             self._length = max(1, self._length - 1) if rejected else min(self.k, self._length + 2)
+
+
+def build_adaptive(
+    target: Model,
+    draft: Model,
+    k: int = DEFAULT_K,
+    *,
+    rule: str = "cost",
+    costs: Costs | None = None,
+    confidence: float | None = None,
+) -> AdaptiveDrafter:
+    if rule == "cost" and costs is None:
+        AdaptiveDrafter(draft, k, rule="acceptance", confidence=confidence)  # refuses bad options
+        k = min(k, target.max_positions - 2)
+        whole_number("Each K up to k is timed, and k", k, maximum=MAX_TIMED_K)
+        costs = measure_costs(target, draft, range(k + 1), repeats=5)
+        costs = extend_until_compute_bound(costs, target)
+    return AdaptiveDrafter(draft, k, rule=rule, costs=costs, confidence=confidence)

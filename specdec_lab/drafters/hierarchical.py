@@ -4,22 +4,19 @@ import copy
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Self
 
 from torch.nn.functional import pad
 
 from specdec_lab.decode import propose, score_and_verify, start
 from specdec_lab.draft import Context, Draft, Drafter
-from specdec_lab.drafters.common.chain import readable
-from specdec_lab.drafters.common.draft_cache import cache_for, roll_back
-from specdec_lab.drafters.draft_model import ModelDrafter, smallest_draft
-from specdec_lab.drafters.self_draft import SelfDrafter
+from specdec_lab.drafters.common.chain import cache_for, readable, roll_back
+from specdec_lab.generation import choose_verifier
 from specdec_lab.models.base import Model, Output, Work, require_model
 from specdec_lab.models.cache import Cache
 from specdec_lab.utils.checks import draft_size, real_number, whole_number
 
-DEFAULT_K = 4
+TIER_K = 4
 
 
 class HierarchicalDrafter(Drafter):
@@ -30,7 +27,7 @@ class HierarchicalDrafter(Drafter):
 
     _cache: Cache
 
-    def __init__(self, model: Model, lower: Drafter, k: int = DEFAULT_K) -> None:
+    def __init__(self, model: Model, lower: Drafter, k: int = TIER_K) -> None:
         require_model("A tier", model)
         if not isinstance(lower, Drafter):
             raise TypeError(f"The lower tier must be a Drafter, but got {type(lower).__name__}.")
@@ -55,13 +52,14 @@ class HierarchicalDrafter(Drafter):
                 context, [*context.tokens, *draft.tokens], remaining_tokens=missing - 1
             )
             lower_draft = yield from propose(self.lower, inner)
-            outcome = yield from score_and_verify(lower_draft, inner, self.lower)
+            outcome = yield from score_and_verify(
+                lower_draft, inner, self.lower, choose_verifier(inner)
+            )
             tokens = [verdict.token for verdict in outcome.verdicts if verdict.emitted]
             # Accepted, corrected or bonus, each token has this tier's distribution. That is its q.
             for token, tier_probs in zip(tokens, outcome.target_probs, strict=True):
-                if (
-                    token >= vocab_size
-                ):  # the target lacks this id, so q is normalised without such ids
+                # The target lacks this id, so q is normalised without such ids.
+                if token >= vocab_size:
                     return draft
                 q = tier_probs if context.target.on_device else tier_probs.cpu()
                 q = pad(q, (0, vocab_size - len(q)))
@@ -135,62 +133,3 @@ class EscalatingDrafter(Drafter):
         self._level = level
         self._steps = 0
         self._recent = deque(maxlen=self.window)
-
-
-def build(
-    target: Model,
-    drafts: Sequence[Model],
-    k: int | Sequence[int] = DEFAULT_K,
-    *,
-    lowest: str | Drafter | None = None,
-    escalate_below: float | None = None,
-) -> Drafter:
-    """`lowest` is a method's name or a drafter, to put under the smallest draft.
-
-    Without it the smallest draft is the lowest tier, unless it is alone: then "ngram" goes under.
-    """
-    from specdec_lab.drafters import NEED_A_DRAFT, make_drafter  # which imports this file
-
-    tiers = [*drafts, target]
-    above_smallest = tiers[1] if drafts else target
-    smallest = smallest_draft("hierarchical", above_smallest, drafts)
-    for draft, above in pairwise(tiers):
-        target.require_same_tokenizer(draft)
-        above.require_compatible_draft(draft)
-        if escalate_below is not None:  # then each tier also drafts for the target itself
-            target.require_compatible_draft(draft)
-    if lowest is None and len(drafts) == 1:
-        lowest = "ngram"
-    if lowest in NEED_A_DRAFT:
-        raise ValueError(f'"{lowest}" needs a model of its own. Pass lowest=make_drafter(...).')
-    k_lowest, ks = _lengths(k, len(drafts), named_lowest=isinstance(lowest, str))
-    if isinstance(lowest, str):
-        lowest = make_drafter(lowest, smallest, k=k_lowest)
-
-    levels = [] if lowest is None else [lowest]
-    for model, tier_k in zip(drafts, ks, strict=True):
-        if levels:
-            levels.append(HierarchicalDrafter(model, levels[-1], tier_k))
-        else:
-            levels.append(ModelDrafter(model, tier_k))
-    if escalate_below is None:
-        return levels[-1]
-    if isinstance(lowest, SelfDrafter):  # it is part of the smallest draft, and drafts only for it
-        del levels[0]
-    return EscalatingDrafter(levels, real_number("escalate_below", escalate_below, maximum=1))
-
-
-def _lengths(
-    k: int | Sequence[int], drafts: int, named_lowest: bool
-) -> tuple[int | None, list[int]]:
-    """The K of a lowest tier that is given by name, if there is one for it, and of each draft."""
-    if not isinstance(k, Sequence):
-        return k, [k] * drafts
-    if len(k) == drafts:
-        return None, list(k)
-    if named_lowest and len(k) == drafts + 1:
-        return k[0], list(k[1:])
-    raise ValueError(
-        f"k must be one number, or one for each of the {drafts + named_lowest} tiers, "
-        f"lowest first, but got {k!r}."
-    )

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.models.base import Model, Output
@@ -27,11 +27,6 @@ class LookaheadDrafter(Drafter):
         self.window = draft_size("window", window, minimum=1)
         self.candidates = draft_size("candidates", candidates, minimum=1)
         draft_size("(window + candidates) × k", (self.window + self.candidates) * self.k)
-
-    @classmethod
-    def build(cls, target: Model, drafts: Sequence[Model], **options: Any) -> Self:
-        require_trees(target)
-        return cls(**options)
 
     def start(self, context: Context) -> Self:
         require_trees(context.target)

@@ -2,12 +2,11 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import cycle, islice
-from typing import Any, Self
+from typing import Self
 
 from specdec_lab.draft import Context, Draft, Drafter, Tokens
-from specdec_lab.models.base import Model
 from specdec_lab.utils.checks import draft_size, whole_number
 
 MAX_MATCH_LENGTH = 256  # the index grows with its square
@@ -27,10 +26,6 @@ class NgramDrafter(Drafter):
         self.k = draft_size("k", k)
         self.shortest = whole_number("shortest", shortest, 1, MAX_MATCH_LENGTH)
         self.longest = whole_number("longest", longest, self.shortest, MAX_MATCH_LENGTH)
-
-    @classmethod
-    def build(cls, target: Model, drafts: Sequence[Model], **options: Any) -> Self:
-        return cls(**options)
 
     def start(self, context: Context) -> Self:
         fresh = copy.copy(self)  # each sequence has an index of its own

@@ -4,16 +4,18 @@ import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
-from specdec_lab.models.base import Model, Output
+from specdec_lab.models.base import Output
+from specdec_lab.models.cache import common_prefix_length
 from specdec_lab.utils.checks import draft_size, flag, token_ids, whole_number
-from specdec_lab.utils.prefixes import common_prefix_length
 
 DEPTH = 24  # of the tree: a match and its draft tokens together
 MIN_PROBABILITY = 0.1  # a draft token that is less likely than this is not worth verifying
 DRAFT_TOKENS_PER_MATCHED = 2
+DEFAULT_K = 9
+CAPACITY = 8192
 MAX_CORPUS_TOKENS = 500_000  # each takes up to 7 kB in the tree
 PROMPT_TOKENS_STORED = 4  # with each answer, so that its first tokens can be matched too
 
@@ -75,8 +77,8 @@ class SuffixDrafter(Drafter):
 
     def __init__(
         self,
-        k: int = 9,
-        capacity: int = 8192,
+        k: int = DEFAULT_K,
+        capacity: int = CAPACITY,
         corpus: Sequence[Sequence[int]] = (),
         *,
         shared: bool = False,
@@ -90,21 +92,6 @@ class SuffixDrafter(Drafter):
         whole_number("The corpus's length", sum(map(len, texts)), maximum=MAX_CORPUS_TOKENS)
         for index, text in enumerate(texts):
             self.corpus.write(index, text)
-
-    @classmethod
-    def build(
-        cls,
-        target: Model,
-        drafts: Sequence[Model],
-        corpus: Sequence[str | Sequence[int]] = (),
-        **options: Any,
-    ) -> Self:
-        """Here the texts of `corpus` may be strings too."""
-        if not isinstance(corpus, list | tuple):
-            raise TypeError("corpus must be a list of texts. For one, write corpus=[text].")
-        return cls(
-            corpus=[target.encode(text, chat=False) for text in corpus if len(text)], **options
-        )
 
     def snapshot(self) -> Self:
         fresh = copy.copy(self)

@@ -5,15 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from operator import mul
-from typing import Any, Self
+from typing import Self
 
 from specdec_lab.draft import Context, Draft, Drafter, Tokens
-from specdec_lab.drafters.common.candidates import Candidates, candidates_by_path
+from specdec_lab.drafters.common import trees
 from specdec_lab.drafters.common.chain import draw_chain, model_logits
-from specdec_lab.drafters.common.head_runner import runner_for
-from specdec_lab.drafters.common.tree_growth import DraftTree, TreeNode, grow
-from specdec_lab.drafters.common.tree_runner import TreeDraftRunner
-from specdec_lab.drafters.draft_model import smallest_draft
 from specdec_lab.models.base import Model, Work, require_model
 from specdec_lab.utils.checks import MAX_DRAFT_TOKENS, draft_size, flag, whole_number
 
@@ -29,7 +25,8 @@ class TreeDrafter(Drafter):
     drawn from q without replacement; with `sampled=False` they are q's likeliest tokens.
     """
 
-    _runner: TreeDraftRunner
+    runner_class: type[trees.TreeDraftRunner] = trees.TreeDraftRunner
+    _runner: trees.TreeDraftRunner
     min_probability = 0.0  # a node whose path is no likelier than this is left out
 
     def __init__(
@@ -56,13 +53,9 @@ class TreeDrafter(Drafter):
         self.model = model
         self.sampled = flag("sampled", sampled)
 
-    @classmethod
-    def build(cls, target: Model, drafts: Sequence[Model], **options: Any) -> Self:
-        return cls(smallest_draft("tree", target, drafts), **options)
-
     def start(self, context: Context) -> Self:
         fresh = copy.copy(self)
-        fresh._runner = runner_for(self.model, context)
+        fresh._runner = self.runner_class(self.model, context)
         if not (context.target.scores_trees and self.model.scores_trees):
             fresh.shape = [1] * len(self.shape)
         return fresh
@@ -75,15 +68,17 @@ class TreeDrafter(Drafter):
             cache = self._runner.cache
             next_logits = partial(model_logits, self.model, cache, context)
             return draw_chain(next_logits, cache, context, min(depth, self.budget))
-        tree = DraftTree(thresholds=[self.min_probability] * self.budget)
-        return grow(tree, depth, partial(self._expand, context))
+        tree = trees.DraftTree(thresholds=[self.min_probability] * self.budget)
+        return trees.grow(tree, depth, partial(self._expand, context))
 
-    def _expand(self, context: Context, leaves: list[TreeNode]) -> Work[dict[Tokens, Candidates]]:
+    def _expand(
+        self, context: Context, leaves: list[trees.TreeNode]
+    ) -> Work[dict[Tokens, trees.Candidates]]:
         paths = [leaf.path for leaf in leaves]
         yield from self._runner.run(paths)  # a whole level in one pass
         logits = {path: self._runner.logits[path] for path in paths}
         width = self.shape[len(paths[0])]
-        return candidates_by_path(logits, context, width, self.sampled)
+        return trees.candidates_by_path(logits, context, width, self.sampled)
 
 
 def node_budget(budget: int) -> int:

@@ -6,8 +6,10 @@ So each part is checked for what it is: the config, the objects, and the code th
 """
 
 import copy
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -25,14 +27,8 @@ STOCK_PACKAGES = {"torch", "transformers", "kernels", "specdec_lab", *sys.stdlib
 # Attributes of modules that have no effect on the logits of a model in eval mode.
 INERT = {
     *("training", "gradient_checkpointing", "attention_dropout", "_compiled_call_impl"),
-    *(
-        "name_or_path",
-        "loss_type",
-        "vocab_size",
-        "padding_idx",
-        "max_seq_len_cached",
-        "original_max_seq_len",
-    ),
+    *("name_or_path", "loss_type", "vocab_size", "padding_idx"),
+    *("max_seq_len_cached", "original_max_seq_len"),
 }
 TWIN_LAYERS = 2
 TWIN_TOLERANCE = 1e-4  # in float32, as a share of the norm of the logits
@@ -136,22 +132,24 @@ def _run_twin(config: Any) -> str | None:
     ids = list(range(6))
     foreign: list[str] = []
 
-    def note_foreign_code(frame: FrameType, event: str, _: object) -> None:
+    def note_foreign_code(kinds: Any, frame: FrameType, event: str, _: object) -> None:
         # Finalisers may run at any time, but are not given a part of the model.
         is_foreign = event == "call" and not _is_stock(frame.f_globals)
-        if is_foreign and any(map(_is_part_of_a_pass, frame.f_locals.values())):
+        if is_foreign and any(_holds(each, kinds) for each in frame.f_locals.values()):
             foreign.append(frame.f_code.co_qualname)
 
-    with torch.inference_mode(), torch._C.DisableTorchFunction():  # a mode is not the model's
-        sys.setprofile(note_foreign_code)
-        try:
+    try:
+        sys.setprofile(partial(note_foreign_code, nn.Module))
+        meta_model(twin.config)  # a patched constructor may change only the later layers
+        with torch.inference_mode(), torch._C.DisableTorchFunction():  # a mode is not the model's
+            sys.setprofile(partial(note_foreign_code, Tensor | nn.Module))
             prefill = twin(torch.tensor([ids[:-1]]), use_cache=True, return_dict=True)
             cache = "cache" if "cache" in prefill else "past_key_values"  # before release 5.24
             step = twin(torch.tensor([ids[-1:]]), return_dict=True, **{cache: prefill[cache]})
-        finally:
-            sys.setprofile(None)
+    finally:
+        sys.setprofile(None)
     if foreign:
-        return f"a pass runs {foreign[0]}, which is a patch or a global hook"
+        return f"it runs {foreign[0]}, which is a patch or a global hook"
 
     tuned = TunedLlama(
         twin.config,
@@ -181,7 +179,7 @@ def _twin(config: Any) -> Any:
     small.update({"num_hidden_layers": TWIN_LAYERS, "hidden_size": 16, "intermediate_size": 16})
     small.update({"vocab_size": 16, "dtype": torch.float32})
     small.update(dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]))
-    if any(kind in str(config._attn_implementation) for kind in ("flash", "flex")):
+    if re.fullmatch(r"flash_attention_\d|flex_attention", str(config._attn_implementation)):
         small._attn_implementation = "sdpa"  # the same attention, and it runs on a CPU
 
     # Made on the meta device, since initialising weights would use up the caller's random numbers.
@@ -198,8 +196,8 @@ def _is_stock(function_globals: dict[str, Any]) -> bool:
     return str(function_globals.get("__name__")).partition(".")[0] in STOCK_PACKAGES
 
 
-def _is_part_of_a_pass(argument: object) -> bool:
+def _holds(argument: object, kinds: Any) -> bool:
     if isinstance(argument, dict):
         argument = tuple(argument.values())
     values = argument if isinstance(argument, tuple) else (argument,)
-    return any(isinstance(value, Tensor | nn.Module) for value in values)
+    return any(isinstance(value, kinds) for value in values)

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from specdec_lab.models.cache import Cache
-from specdec_lab.models.device.transfer import upload
+from specdec_lab.models.device import upload
 from specdec_lab.models.hardware import require_memory
 from specdec_lab.models.kernels import native
 

@@ -12,8 +12,9 @@ The loop runs the pass, so it can batch it with other sequences' passes. Outside
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from math import dist, hypot
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -22,10 +23,62 @@ import torch
 from torch import Tensor
 
 from specdec_lab.models.cache import Batch, Cache
-from specdec_lab.models.device.transfer import select_rows, upload
+from specdec_lab.models.device import select_rows, upload
 from specdec_lab.models.prompts import Prompt, encode_prompt
-from specdec_lab.models.signature import Signature, sample_values
 from specdec_lab.utils.checks import flag, token_ids
+
+SIGNATURE_VERSION = 1
+DISTILLED = "specdec_lab_target"  # the key in a distilled draft's config for its target's record
+# Rounding changes the weights by under 1%, but the last layer's hidden states by much more.
+WEIGHT_TOLERANCE = 0.01
+STATE_TOLERANCE = 0.4
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    shape: list[int]  # [layers, vocab, hidden]
+    weights: list[float]  # a sample of the embeddings
+    states: list[float]  # a sample of the LM head's input for a fixed text: every layer affects it
+
+    def matches(self, other: "Signature") -> bool:
+        return (
+            self.shape == other.shape
+            and _close(self.weights, other.weights, WEIGHT_TOLERANCE)
+            and _close(self.states, other.states, STATE_TOLERANCE)
+        )
+
+    def require(self, other: "Signature", trained: str, method: str) -> None:
+        """Raise ValueError unless `other` is this model, for which `trained` was trained."""
+        if not self.matches(other):
+            raise ValueError(
+                f"{trained} was trained for {self.name}, and {other.name} has other weights. "
+                f"Use that target, or train for this one with `specdec-lab train {method}`."
+            )
+
+    def record(self) -> dict[str, Any]:
+        return {"version": SIGNATURE_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_record(cls, record: Any, source: object) -> "Signature":
+        try:
+            if record["version"] == SIGNATURE_VERSION:
+                weights = [float(value) for value in record["weights"]]
+                states = [float(value) for value in record["states"]]
+                return cls(str(record["name"]), list(record["shape"]), weights, states)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{source} has a damaged record of its target. Retrain it.") from error
+        raise ValueError(f"{source} has format version {record['version']}. Upgrade specdec-lab.")
+
+
+def sample_values(states: Tensor) -> list[float]:
+    """The first 16 values for each token of `states` (tokens, hidden), to 5 significant digits."""
+    return [float(f"{value:.5g}") for value in states[:, :16].flatten().tolist()]
+
+
+def _close(ours: list[float], theirs: list[float], tolerance: float) -> bool:
+    return len(ours) == len(theirs) and dist(ours, theirs) <= tolerance * hypot(*ours)
+
 
 Sublayer = tuple[int, str]  # a sublayer: its layer's index, and "attention" or "mlp"
 SUBLAYER_KINDS = ("attention", "mlp")
@@ -46,9 +99,7 @@ class Request:
     parents: Sequence[int] | None = None  # each token's parent slot in the cache; None is a chain
     last: int | None = None  # return logits for only this many final tokens; None is all
     hidden_layers: tuple[int, ...] = ()  # also return the hidden states that enter these layers
-    skip: frozenset[Sublayer] = (
-        frozenset()
-    )  # sublayers to skip; transformers skips whole layers only
+    skip: frozenset[Sublayer] = frozenset()  # transformers can skip only whole layers
     head: bool = True  # if False, only hidden states are needed, and the LM head may be skipped
     # (pending,) the last ids of `tokens`, if only the device has them yet. `tokens` has PENDING.
     pending: Tensor | None = None
@@ -163,10 +214,6 @@ class Model(ABC):
     def on_device(self) -> bool:
         """Do sampling and verification run on this model's device, and not on the host?"""
         return self.device.type != "cpu"
-
-    @property
-    def int8(self) -> bool:
-        return self.quantization == "int8"
 
     @property
     def graphed(self) -> bool:

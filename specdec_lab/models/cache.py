@@ -126,3 +126,10 @@ class Cache:
 
     def _move(self, slots: list[int], start: int) -> None:
         """A back end copies the keys and values of `slots` to consecutive slots from `start`."""
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))

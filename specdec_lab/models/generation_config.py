@@ -47,7 +47,8 @@ def apply_generation_config(model: Model, config: Any, changes: Mapping[str, Any
     if refused:
         raise ValueError(
             f"The generation config of {model.name} sets {', '.join(refused)}, which speculative "
-            f"decoding cannot follow. To decode without, load it with generation_config={refused}."
+            f"decoding cannot follow. To decode without, load it with generation_config={refused}, "
+            "or delete that from its generation_config.json."
         )
 
     model.generation_config = config

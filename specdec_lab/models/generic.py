@@ -2,24 +2,113 @@
 
 import copy
 import inspect
+import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from specdec_lab.models import families
 from specdec_lab.models.attention import without_cudnn_attention
 from specdec_lab.models.base import Model, Output, Request, Sublayer, sublayers_of
 from specdec_lab.models.cache import Cache
-from specdec_lab.models.device.transfer import select_rows, upload
+from specdec_lab.models.device import select_rows, upload
 from specdec_lab.models.families import refusal
-from specdec_lab.models.generic_cache import MAX_REPLAY, HybridCache, TransformersCache
-from specdec_lab.models.generic_quantize import quantize_module
-from specdec_lab.models.generic_trial import InFloat32, agree
-from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
+from specdec_lab.models.kernels.linear import QUANTIZED_BYTES, Linear, usable_kernels
 from specdec_lab.utils.files import digest
+
+CHECKPOINTS = 6  # that a hybrid's cache keeps; each is a copy of every recurrent state
+CHECKPOINT_SPACING = 4  # tokens, among passes of one token
+MAX_REPLAY = 8  # tokens that are run again in front of a pass; more get a pass of their own
+
+
+class TransformersCache(Cache):
+    def __init__(self, owner: object) -> None:
+        from transformers import DynamicCache
+
+        super().__init__(owner)
+        # Without a config, every layer keeps all its entries, and the mask applies any window.
+        # A sliding-window layer would drop entries that a rollback needs again.
+        self.inner = DynamicCache()
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        self._select(slice(length))
+
+    def _move(self, slots: list[int], start: int) -> None:
+        self._select([*range(start), *slots])
+
+    def _select(self, slots: slice | list[int]) -> None:
+        for layer in self.inner.layers:
+            keys = getattr(layer, "keys", None)  # (1, kv_heads, slots, head_size)
+            if isinstance(keys, Tensor) and keys.numel():
+                kept = slots if isinstance(slots, slice) else upload(slots, keys.device)
+                layer.keys = keys[:, :, kept]
+                layer.values = layer.values[:, :, kept]
+
+
+class SavedStates(NamedTuple):
+    length: int  # how many tokens the states had read
+    layers: dict[int, Any]  # a copy of each recurrent layer's cache, by the layer's index
+
+
+class HybridCache(TransformersCache):
+    """For a model with recurrent or convolutional layers, which cannot forget a token.
+
+    Their states are saved before a pass. A rollback restores the last checkpoint that is early
+    enough, and the accepted tokens after it are run again, in front of the next pass.
+    """
+
+    states_length: int  # how many of the slots `inner` has read
+
+    def __init__(self, owner: object, config: Any) -> None:
+        super().__init__(owner)
+        self._config = config
+        self._checkpoints: deque[SavedStates] = deque(maxlen=CHECKPOINTS)
+        self._reset()
+
+    def begin_pass(self, end: int) -> None:
+        """Call this before the model reads the slots from `states_length` up to `end`."""
+        last_saved = self._checkpoints[-1].length if self._checkpoints else 0
+        since_saved = self.states_length - last_saved
+        is_block = end - self.states_length > 1
+        if since_saved >= (1 if is_block else CHECKPOINT_SPACING):
+            recurrent = {
+                index: deepcopy(layer)  # the pass will change these tensors in place
+                for index, layer in enumerate(self.inner.layers)
+                if hasattr(layer, "conv_states")
+            }
+            self._checkpoints.append(SavedStates(self.states_length, recurrent))
+        self.states_length = end
+
+    def truncate(self, length: int) -> None:
+        Cache.truncate(self, length)
+        if length >= self.states_length:
+            return
+        while self._checkpoints and self._checkpoints[-1].length > length:
+            self._checkpoints.pop()
+        if not self._checkpoints:
+            self._reset()
+            return
+        checkpoint = self._checkpoints[-1]
+        for index, layer in checkpoint.layers.items():
+            self.inner.layers[index] = deepcopy(layer)
+        self._select(slice(checkpoint.length))
+        self.states_length = checkpoint.length
+
+    def _reset(self) -> None:
+        from transformers import DynamicCache
+
+        self.inner = DynamicCache(config=self._config)
+        self.states_length = 0
+
 
 # What a model's code raises when it is given something that it was not written for.
 MODEL_ERRORS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -40,14 +129,20 @@ class TransformersModel(Model):
         self.parameter_count = module.num_parameters()
         self.weight_bytes = sum(weight.nbytes for weight in module.parameters())
         takes_any_mask = config._attn_implementation in ("eager", "sdpa")
+        takes_any_mask &= _has_stock_masks(_unwrapped(module))  # a tree's mask would replace theirs
         self.scores_trees = config.model_type in families.TREE_MODELS and takes_any_mask
         self._config = config
         self._layer_types = families.layer_types(config)
         self.is_hybrid = bool(self._layer_types & families.RECURRENT_LAYERS)
-        self._arguments = inspect.signature(_unwrapped(module).forward).parameters
+        self._arguments = _forward_arguments(_unwrapped(module))
         self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
         if self._cache_argument not in self._arguments:
             raise refusal(name, "it takes no KV cache")
+        adapters = getattr(module, "peft_config", {}).values()
+        if any(getattr(each, "alora_invocation_tokens", None) for each in adapters):
+            raise refusal(name, "its aLoRA adapter must see the whole text in every pass")
+        if not isinstance(module.get_output_embeddings().weight, Tensor):
+            raise refusal(name, "its LM head's weights are packed. Pass it unquantised")
         if self.is_hybrid:
             self.reads_pending_tokens = False  # a replay takes its ids from the host
         self.vocab_size = len(self.head_weight())
@@ -225,6 +320,26 @@ def _unwrapped(module: Any) -> Any:
     return next((part for part in module.modules() if isinstance(part, PreTrainedModel)), module)
 
 
+def _forward_arguments(model: Any) -> set[str]:
+    """Those of its base classes too, to which a subclass may hand its `**kwargs`."""
+    methods = [each.forward for each in type(model).__mro__ if hasattr(each, "forward")]
+    return {name for method in methods for name in inspect.signature(method).parameters}
+
+
+def _has_stock_masks(model: Any) -> bool:
+    files = (vars(inspect.getmodule(each) or each) for each in type(model).__mro__)
+    makers = (
+        maker
+        for names in files
+        for name, maker in names.items()
+        if re.fullmatch(r"create_\w+_mask", name)
+    )
+    return all(
+        getattr(maker, "__globals__", {}).get("__name__", "").startswith("transformers.")
+        for maker in makers
+    )
+
+
 def _without_layers(module: Any, layers: set[int], layer_count: int) -> Any:
     """A view of `module` that lacks these layers. It shares the weights, and changes nothing."""
     if isinstance(module, torch.nn.ModuleList) and len(module) == layer_count:
@@ -237,3 +352,74 @@ def _without_layers(module: Any, layers: set[int], layer_count: int) -> Any:
         name: _without_layers(child, layers, layer_count) for name, child in module._modules.items()
     }
     return view
+
+
+TRIAL_TOLERANCE = 2e-4  # in float32, as a share of the largest logit
+SHORT_DTYPES = (torch.bfloat16, torch.float16)
+CHUNK = 1 << 20  # weights that are converted at a time, so that they stay in a processor's cache
+aten = torch.ops.aten
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    return not (logits - expected).abs().max() > expected.abs().max() * TRIAL_TOLERANCE
+
+
+class InFloat32(TorchDispatchMode):
+    """Within this, a 16-bit model computes as its float32 copy would, and no such copy is made."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is aten.embedding.default:
+            return _widen(func(*args, **kwargs or {}))
+        if func is aten.linear.default:
+            x, weight, *bias = args
+            chunks = weight.split(max(1, CHUNK // weight.shape[-1]))
+            y = torch.cat([func(_widen(x), _widen(chunk)) for chunk in chunks], -1)
+            return y if not bias or bias[0] is None else y + bias[0]
+        widen = _widen_dtype if func.is_view else _widen  # a view must share its input's memory
+        return func(*tree_map(widen, args), **tree_map(widen, kwargs or {}))
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in SHORT_DTYPES else value
+    return _widen_dtype(value)
+
+
+def _widen_dtype(value: Any) -> Any:
+    return torch.float32 if isinstance(value, torch.dtype) and value in SHORT_DTYPES else value
+
+
+def quantize_module(module: Any, quantization: str) -> tuple[int, int]:
+    """Change `module` in place. Returns how many weights are now quantised, and of how many.
+
+    The original weights stay, since a model's code may read them directly.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    matrices: dict[Any, Tensor] = {}  # (outputs, inputs) for each linear layer
+    left_alone = 0
+    for part in module.modules():
+        if type(part) is torch.nn.Linear:
+            matrices[part] = part.weight.detach()
+        elif type(part) is Conv1D:  # GPT-2's linear layer, which stores its weight transposed
+            matrices[part] = part.weight.detach().T
+        elif not isinstance(part, torch.nn.Embedding | torch.nn.Conv1d):
+            own = part.parameters(recurse=False)
+            left_alone += sum(weight.numel() for weight in own if weight.ndim > 1)
+    count = sum(weight.numel() for weight in matrices.values())
+    widths = {weight.shape[1] for weight in matrices.values()}
+    kernel = usable_kernels(module.device, module.dtype, widths, quantization)[0]
+    if not kernel.quantization:
+        return 0, count + left_alone
+    for part, weight in matrices.items():
+        bias = None if part.bias is None else part.bias.detach()
+        part.forward = partial(_multiply, kernel(weight.contiguous(), bias))
+    return count, count + left_alone
+
+
+def _multiply(linear: Linear, x: Tensor) -> Tensor:
+    """From (..., inputs) to (..., outputs)."""
+    rows = x.reshape(-1, x.shape[-1]).float()
+    return linear(rows).reshape(*x.shape[:-1], -1).to(x.dtype)

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from specdec_lab.models.kernels import native
-from specdec_lab.models.kernels.instruction_sets import has_native_bf16
+from specdec_lab.models.kernels.build import has_native_bf16
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 

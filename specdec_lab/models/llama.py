@@ -22,17 +22,15 @@ from specdec_lab.models.attention import (
     attend_per_sequence,
     attend_token_by_token,
     attend_with_mask,
+    grouped_query_attention,
     native_sequence,
+    split_heads,
     without_cudnn_attention,
 )
 from specdec_lab.models.base import SUBLAYER_KINDS, Model, Output, Request, Sublayer
 from specdec_lab.models.cache import Batch, Cache
-from specdec_lab.models.device import static_llama
-from specdec_lab.models.device.static_cache import BufferPool, StaticCache
-from specdec_lab.models.device.static_pass import WIDTHS, StaticRunner
-from specdec_lab.models.device.transfer import select_rows, upload
+from specdec_lab.models.device import select_rows, upload
 from specdec_lab.models.kernels import native
-from specdec_lab.models.kernels.layers import NativeLayers
 from specdec_lab.models.kernels.linear import (
     BATCH_INVARIANT_ROWS,
     Bfloat16Linear,
@@ -41,11 +39,24 @@ from specdec_lab.models.kernels.linear import (
     ScaledLinear,
     usable_kernels,
 )
-from specdec_lab.models.kernels.operators import NativeOperators, Operators
-from specdec_lab.models.llama_layers import Layer, read_layer
+from specdec_lab.models.llama_layers import (
+    LlamaLayer,
+    NativeLayers,
+    NativeOperators,
+    Operators,
+    read_layer,
+)
 from specdec_lab.models.sources import FREQUENCIES, Weights
+from specdec_lab.models.static_pass import (
+    WIDTHS,
+    BufferPool,
+    Inputs,
+    StaticCache,
+    StaticRunner,
+    padded_width,
+)
 from specdec_lab.utils.files import digest
-from specdec_lab.utils.interrupts import check_interrupt
+from specdec_lab.utils.progress import check_interrupt
 
 # Takes the residual stream (tokens, hidden), and returns it after a range of sublayers. Layer i's
 # attention is sublayer 2i, and its MLP is 2i + 1.
@@ -136,8 +147,8 @@ class TunedLlama(Model):
         for request in requests:
             assert isinstance(request.cache, TensorCache)
             request.cache.reserve(len(request.cache))
-        if self._runner and static_llama.fits(requests, starts):
-            return static_llama.run(self, self._runner, requests, starts)
+        if self._runner and fits_static_pass(requests, starts):
+            return run_static_pass(self, self._runner, requests, starts)
         return self._forward_unpadded(requests, starts)
 
     def _forward_unpadded(self, requests: Sequence[Request], starts: list[int]) -> list[Output]:
@@ -380,7 +391,7 @@ class TunedLlama(Model):
                 return False
         return True
 
-    def _set_layers(self, layers: list[Layer]) -> None:
+    def _set_layers(self, layers: list[LlamaLayer]) -> None:
         self.layers = layers
         self.native_layers = None
         if self.native and issubclass(self.kernel, PanelLinear):
@@ -395,7 +406,7 @@ class TunedLlama(Model):
         # Qwen3's files store the head even when it is tied.
         return self.embeddings if torch.equal(head, self.embeddings) else head
 
-    def _read_layer(self, weights: Weights, index: int) -> Layer:
+    def _read_layer(self, weights: Weights, index: int) -> LlamaLayer:
         kernel = self.kernel
         if self.dtype == torch.bfloat16 and self.device.type == "cuda" and self._compiled:
             kernel = Bfloat16Linear
@@ -409,3 +420,75 @@ class TunedLlama(Model):
             parts.append("CUDA graphs" if self.graphed else "static passes")
         equality = "bit-equal" if self.exact else "not bit-equal"
         return ", ".join([*parts, f"{equality} across block sizes"])
+
+
+MAX_PADDED_TOKENS = 512  # a larger pass is compute-bound, so its padding would cost time
+
+
+def fits_static_pass(requests: Sequence[Request], starts: list[int]) -> bool:
+    """Is a static pass the better way to run these?"""
+    caches = [request.cache for request in requests]
+    buffers = {cache.buffer for cache in caches if isinstance(cache, StaticCache)}
+    if len(buffers) != 1:
+        return False
+    sequences = buffers.pop().sequences
+    if sequences > 1 and 0 in starts:  # a prefill runs alone, so the other slots would be padding
+        return False
+    width = padded_width(max(len(request.tokens) for request in requests))
+    return width in WIDTHS and sequences * width <= MAX_PADDED_TOKENS
+
+
+def run_static_pass(
+    model: "TunedLlama", runner: StaticRunner, requests: Sequence[Request], starts: list[int]
+) -> list[Output]:
+    skip = requests[0].skip
+    layers = tuple(sorted({layer for request in requests for layer in request.hidden_layers}))
+    forward = partial(_static_layers, model, skip, layers)
+    results = runner.run(forward, (skip, layers), requests, starts)
+
+    # The LM head stays outside the graph, so it reads only the tokens that are scored, and no
+    # graph holds logits. The host queues it while the device is still busy with the layers.
+    scored = []
+    scored_counts = []
+    for request, (head_input, *_) in zip(requests, results, strict=True):
+        count = (request.last or len(request.tokens)) if request.head else 0
+        scored.append(head_input[len(head_input) - count :])
+        scored_counts.append(count)
+    all_scored = torch.cat(scored) if len(scored) > 1 else scored[0]
+    all_logits = model.head(all_scored).split(scored_counts)
+
+    outputs = []
+    for request, logits, (_, *states) in zip(requests, all_logits, results, strict=True):
+        hidden = {layer: states[layers.index(layer)] for layer in sorted(request.hidden_layers)}
+        outputs.append(Output(logits, hidden))
+    return outputs
+
+
+def _static_layers(
+    model: "TunedLlama",
+    skip: Collection[Sublayer],
+    layers: Sequence[int],
+    entries: Tensor,  # (layers, keys or values, kv_heads, sequences, slots, head_size)
+    inputs: Inputs,
+) -> list[Tensor]:
+    """The LM head's input, then the input of each of `layers`: all (sequences, width, hidden)."""
+    shape = inputs.tokens.shape  # (sequences, width)
+    mask = inputs.mask(entries.dtype, repeats=model.heads // model.kv_heads)[:, None]
+    first_slots = torch.arange(shape[0], device=entries.device)[:, None] * entries.shape[4]
+    flat_slots = (first_slots + inputs.slots).flatten()  # indices into (sequences × slots)
+
+    def attend_rotated(rotation: Rotation, layer: int, qkv: Tensor) -> Tensor:
+        queries, new_entries = split_heads(qkv, rotation, model.kv_heads)
+        entries[layer].flatten(2, 3)[:, :, flat_slots] = new_entries.to(entries.dtype)
+        keys, values = entries[layer, :, :, :, : inputs.window].transpose(1, 2)
+        queries = queries.to(entries.dtype).unflatten(0, shape)
+        return grouped_query_attention(queries, keys, values, mask).flatten(0, 1)
+
+    positions = inputs.positions.flatten()
+    attend = model.with_rope(lambda rotation: partial(attend_rotated, rotation), positions)
+    with without_cudnn_attention(model.device):
+        embeddings = model.embed(inputs.tokens.flatten())
+        add_sublayers = partial(model.add_sublayers, attend, False)  # not batch-invariant
+        head_input, hidden = model.run_layers(embeddings, add_sublayers, skip, layers)
+    outputs = [head_input, *(hidden[layer] for layer in layers)]
+    return [states.unflatten(0, shape) for states in outputs]

@@ -1,16 +1,22 @@
-"""The weights of one layer of the tuned decoder, with related projections fused."""
+"""The parts of a layer of the tuned decoder: its weights, its operators, and all of it in C."""
 
+from collections.abc import Collection, Sequence
+from ctypes import pointer
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm, silu
 
+from specdec_lab.models.kernels import native
 from specdec_lab.models.kernels.linear import Linear, PanelInt4Linear
 from specdec_lab.models.sources import Weights
+from specdec_lab.utils.progress import check_interrupt
 
 
 @dataclass(frozen=True)
-class Layer:
+class LlamaLayer:
     attention_norm: Tensor  # (hidden,)
     qkv: Linear
     head_norms: Tensor | None  # (heads + kv_heads, head_size): Qwen3 normalises queries and keys
@@ -31,7 +37,7 @@ def read_layer(
     kv_heads: int,
     kernel: type[Linear],
     down_kernel: type[Linear],
-) -> Layer:
+) -> LlamaLayer:
     prefix = f"model.layers.{index}"
 
     def norm(name: str) -> Tensor:
@@ -57,7 +63,7 @@ def read_layer(
         query_norms = [norm("self_attn.q_norm")] * heads
         key_norms = [norm("self_attn.k_norm")] * kv_heads
         head_norms = torch.stack(query_norms + key_norms)
-    return Layer(
+    return LlamaLayer(
         attention_norm=norm("input_layernorm"),
         qkv=qkv,
         head_norms=head_norms,
@@ -65,4 +71,80 @@ def read_layer(
         mlp_norm=norm("post_attention_layernorm"),
         gate_up=fuse(kernel, "mlp.gate_proj", "mlp.up_proj"),
         down=fuse(down_kernel, "mlp.down_proj"),
+    )
+
+
+class Operators:
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+
+    def norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        """RMSNorm over the last dimension of `x` (tokens, ..., hidden)."""
+        return rms_norm(x, x.shape[-1:], weight, self.eps)
+
+    def gate(self, gate_up: Tensor, batch_invariant: bool) -> Tensor:
+        """silu(gate) × up (tokens, intermediate), from `gate_up` (tokens, 2 × intermediate)."""
+        gate, up = gate_up.chunk(2, -1)
+        if batch_invariant:  # exp rounds differently at the places where threads split a tensor
+            return torch.stack([silu(row) for row in gate]) * up
+        return silu(gate) * up
+
+
+class NativeOperators(Operators):
+    """Fewer calls, which are most of a small model's time. Needs float32 rows in multiples of 8."""
+
+    def norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        if weight is None:
+            return super().norm(x)
+        y = torch.empty_like(x)
+        native.library().norm(x.data_ptr(), weight.data_ptr(), y.data_ptr(), *x.shape, self.eps)
+        return y
+
+    def gate(self, gate_up: Tensor, batch_invariant: bool) -> Tensor:
+        x = gate_up.contiguous()
+        rows, fused_width = x.shape
+        width = fused_width // 2
+        y = x.new_empty(rows, width)
+        native.kernels().gate(x.data_ptr(), y.data_ptr(), rows, width)
+        return y
+
+
+LONG_PASS_TOKENS = 32  # a longer pass returns after each sublayer, so that it can be interrupted
+
+
+class NativeLayers:
+    """It holds only the addresses of the weights, whose matrices must all be panels."""
+
+    def __init__(
+        self, shape: native.Shape, layers: Sequence[LlamaLayer], without_rope: Collection[int]
+    ) -> None:
+        self._shape = shape
+        self._owners = layers
+        described = [
+            _describe(each, index not in without_rope) for index, each in enumerate(layers)
+        ]
+        self._layers = (native.Layer * len(layers))(*described)
+
+    def add(self, sequences: list[native.Sequence], states: Tensor, sublayers: range) -> Tensor:
+        """The residual stream `states` (tokens, hidden) after these sublayers."""
+        run = native.kernels().run_sublayers
+        array = (native.Sequence * len(sequences))(*sequences)
+        states = states.clone()  # C adds in place, and the caller may keep these as hidden states
+        arguments = self._shape, self._layers, array, len(array), states.data_ptr(), len(states)
+        step = 1 if len(states) > LONG_PASS_TOKENS else len(sublayers)
+        for first in sublayers[::step]:
+            check_interrupt()
+            if not run(*arguments, first, first + step):
+                raise MemoryError(f"A pass of {len(states)} tokens does not fit. Score fewer.")
+        return states
+
+
+def _describe(layer: LlamaLayer, uses_rope: bool) -> native.Layer:
+    linears: list[Any] = layer.linears
+    return native.Layer(
+        layer.attention_norm.data_ptr(),
+        None if layer.head_norms is None else layer.head_norms.data_ptr(),
+        layer.mlp_norm.data_ptr(),
+        *(pointer(linear.panels.matrix) for linear in linears),
+        uses_rope,
     )

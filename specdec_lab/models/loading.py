@@ -10,14 +10,13 @@ import torch
 
 from specdec_lab.models import families, hardware
 from specdec_lab.models.accounting import unaccounted
-from specdec_lab.models.base import Model
+from specdec_lab.models.base import DISTILLED, Model, Signature
 from specdec_lab.models.generation_config import apply_generation_config
 from specdec_lab.models.generic import TransformersModel
 from specdec_lab.models.kernels import native
 from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
 from specdec_lab.models.llama import TunedLlama
 from specdec_lab.models.prompts import checked_template_kwargs
-from specdec_lab.models.signature import DISTILLED, Signature
 from specdec_lab.models.sources import Checkpoint, InMemory, Source, load_tokenizer
 from specdec_lab.utils.checks import flag
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec_lab.models.base import Model, Output, Request
-from specdec_lab.models.device.transfer import select_rows
+from specdec_lab.models.device import select_rows
 from specdec_lab.models.prompts import Prompt
 
 

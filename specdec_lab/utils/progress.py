@@ -1,9 +1,11 @@
-"""A progress bar for work that may succeed before it reaches its total."""
+"""Long work: its progress bar, and interrupting it."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.nn.modules.module import register_module_forward_pre_hook
 from tqdm.auto import tqdm
 
 
@@ -12,3 +14,28 @@ def progress_bar(total: int, description: str, **options: Any) -> Iterator[tqdm]
     with tqdm(total=total, desc=description, leave=False, **options) as bar:
         yield bar
         bar.total = bar.n  # a notebook would leave an unfinished bar in red, as a failure
+
+
+class _PerThread(threading.local):
+    requested: Callable[[], bool] | None = None
+
+
+_state = _PerThread()
+
+
+def check_interrupt() -> None:
+    if _state.requested and _state.requested():
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def interrupt_when(requested: Callable[[], bool]) -> Iterator[None]:
+    """In this thread, a pass raises KeyboardInterrupt soon after `requested` returns True."""
+    _state.requested = requested
+    # The tuned decoder checks for itself. A transformers model is made of modules.
+    hook = register_module_forward_pre_hook(lambda _module, _inputs: check_interrupt())
+    try:
+        yield
+    finally:
+        hook.remove()
+        _state.requested = None

@@ -5,7 +5,7 @@ import os
 import pytest
 from playwright.sync_api import expect
 
-from specdec_lab.course.viz.panel import INSTRUCTION
+from specdec_lab.course.viz.explorer import INSTRUCTION
 from tests.course.lab import CHROMIUM, command, open_in_jupyterlab, wait_for_kernel
 from tests.notebooks import ROOT
 

@@ -161,7 +161,7 @@ def test_check_reports_each_exercise_whatever_goes_wrong_around_it(tmp_path, cap
         "✗ best_k",
         "cut_block: not attempted",
         "verify_whole: not defined",
-        "1 of 5 exercises",
+        "1 of 7 exercises",
     ]
     assert [words for words in expected if words not in printed.out] == []
 
@@ -170,7 +170,7 @@ def test_check_reports_each_exercise_whatever_goes_wrong_around_it(tmp_path, cap
 def test_check_passes_a_right_answer_after_an_endless_cell(tmp_path):
     answer = "def tokens_per_pass(accepted):\n    return 1 + sum(accepted) / len(accepted)"
     marks = mark(save(tmp_path / "00_start_here.ipynb", "while True: pass", answer), timeout=2)
-    assert marks.passed == len(marks.reports) == 1 and "over 2 s" in marks.errors[0]
+    assert marks.passed == 1 and "over 2 s" in marks.errors[0]
 
 
 @pytest.mark.slow

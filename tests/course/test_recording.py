@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 import specdec_lab as sl
-from specdec_lab.course.recording import dump_recordings, load_recordings, record
+from scripts.record import dump_recordings, record
+from specdec_lab.course.recording import load_recordings
 from specdec_lab.course.toys import toy_pair
 from tests.lossless.distributions import enumerated_distribution, p_value
 

@@ -1,10 +1,10 @@
-"""What a step asks of the host, for docs/gpu.md: `python -m tests.device.counts`."""
+"""What a step asks of the host: `python -m tests.device.counts`."""
 
 from statistics import mean
 
 from specdec_lab.tools.tables import markdown_table
 from tests.device.methods import LABELS, drafter_for, pair
-from tests.device.test_counts import VOCABULARY, counted_steps
+from tests.device.steps import VOCABULARY, counted_steps
 from tests.stand_in import stand_in
 from tests.tiny import tiny
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from specdec_lab.models.device import clock, static_pass
-from specdec_lab.tools.bench.load import measure_load
+from specdec_lab.models import device as clock
+from specdec_lab.models import static_pass
+from specdec_lab.tools.bench.turns import measure_load
 from tests.device.methods import LABELS, drafter_for, pair
+from tests.device.steps import VOCABULARY, counted_steps
 from tests.stand_in import stand_in
 from tests.stand_in.graph import Graph
 from tests.tiny import PROMPT, reference, tiny
@@ -22,20 +24,6 @@ pytestmark = pytest.mark.slow
 ONE_SYNC = ["plain", "draft", "adaptive", "eagle, chain", "self, fixed K", "ngram", "suffix"]
 ONE_SYNC += ["eagle3, chain", "mtp, chain", "dflash", "dspark"]
 TREES = ["tree", "eagle", "eagle3", "mtp", "auto"]
-VOCABULARY = 1000
-
-
-def counted_steps(card, target, drafter, prompt=PROMPT, count=12, **options):
-    """Each step after the draft's prefill, with its counts, once the graphs are recorded."""
-    options |= {"drafter": drafter, "max_new_tokens": count, "seed": 0}
-    for _ in range(2):  # `suffix` drafts differently once it has seen the answer
-        sl.generate(target, prompt, **options)
-    steps = []
-    before = replace(card.counts)
-    for step in sl.stream(target, prompt, **options):
-        steps.append((step, card.counts - before))
-        before = replace(card.counts)
-    return steps[2:]
 
 
 @pytest.mark.parametrize("label", LABELS)
@@ -223,7 +211,10 @@ def test_attention_avoids_cudnn_and_enable_gqa(monkeypatch):
     sdpa = torch.nn.functional.scaled_dot_product_attention
 
     def watched(queries, keys, *rest, **options):
-        calls.append((torch.backends.cuda.cudnn_sdp_enabled(), options.get("enable_gqa", False)))
+        if queries.dtype == torch.bfloat16:  # loading also runs a twin on the CPU, in float32
+            calls.append(
+                (torch.backends.cuda.cudnn_sdp_enabled(), options.get("enable_gqa", False))
+            )
         assert queries.shape[1] == keys.shape[1]
         return sdpa(queries, keys, *rest, **options)
 

@@ -8,10 +8,10 @@ import torch
 
 import specdec_lab as sl
 from scripts.gpu.synthetic import byte_tokenizer
-from specdec_lab.device import step
+from specdec_lab.gpu import step
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Request, sublayers_of
-from specdec_lab.tools.audit import cases, deep_cases
+from specdec_lab.tools.audit import cases, depth
 from tests.device.methods import LABELS, drafter_for, pair
 from tests.tiny import PROMPT, noisy_copy, reference, reference_logits, tiny
 
@@ -126,7 +126,10 @@ def test_other_ways_to_load(device, options):
         settings = {"drafter": drafter_for(label, target, draft), "max_new_tokens": 10}
         assert len(sl.generate(target, PROMPT, **settings, **SAMPLED).tokens) == 10
         tokens = sl.generate(target, PROMPT, **settings).tokens
-        assert tokens == reference(source, PROMPT, 10) or "dtype" in options
+        # In float16 a near-tie may go the other way, but every token must be within rounding.
+        logits = reference_logits(source, PROMPT + tokens)[len(PROMPT) - 1 : -1]
+        gaps = logits.amax(-1) - logits[range(10), tokens]
+        assert gaps.max() <= (0.04 if "dtype" in options else 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -278,8 +281,8 @@ def test_audit_follows_the_devices_uniform_numbers(device, monkeypatch):
         for seed in (0, 1)
     )
     monkeypatch.setattr(cases, "FILTERS", cases.FILTERS[-1:])  # for time
-    monkeypatch.setattr(importlib.import_module("specdec_lab.tools.audit.audit"), "LONG_RUN", 20)
-    monkeypatch.setattr(deep_cases, "PROBE_LENGTH", 12)
+    monkeypatch.setattr(importlib.import_module("specdec_lab.tools.audit.__init__"), "LONG_RUN", 20)
+    monkeypatch.setattr(depth, "PROBE_LENGTH", 12)
 
     def audit():
         return sl.audit(lambda _, draft: sl.ModelDrafter(draft, 2), target=target, draft=draft)

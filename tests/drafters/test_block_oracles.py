@@ -10,10 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import specdec_lab as sl
-from specdec_lab.drafters.formats.identify import identify
-from specdec_lab.drafters.networks.block_model import HEAD_INPUT
-from tests.drafters.test_formats import LAYER, edit_config
-from tests.drafters.test_oracles import RECORDED, TEXT
+from specdec_lab.heads.block_drafters import HEAD_INPUT
+from specdec_lab.heads.formats import identify
+from tests.drafters.published import LAYER, RECORDED, TEXT, edit_config
 from tests.tiny import PROMPT
 from tests.trained import untrained
 

@@ -1,6 +1,5 @@
 """A head that would be misread is refused, since nothing in the text would ever show it."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import specdec_lab as sl
 from specdec_lab import __main__ as cli
-from specdec_lab.drafters.formats.identify import identify
+from specdec_lab.heads.formats import identify
+from tests.drafters.published import LAYER, edit_config
 from tests.tiny import PROMPT, noisy_copy, tiny
 from tests.trained import untrained
 
 RECORDED = Path(__file__).with_name("speculators")
-LAYER = "transformer_layer_config"
 SHAPE = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 8}
 
 
@@ -27,14 +26,6 @@ def target():
 @pytest.fixture
 def head(tmp_path):
     return shutil.copytree(RECORDED / "eagle3-plain", tmp_path / "head")
-
-
-def edit_config(folder, changes):
-    config = json.loads((folder / "config.json").read_text())
-    for key, value in changes.items():
-        config[key] = config[key] | value if isinstance(config.get(key), dict) else value
-    kept = {key: value for key, value in config.items() if value != "absent"}
-    (folder / "config.json").write_text(json.dumps(kept))
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,14 @@ from torch.overrides import TorchFunctionMode
 
 import specdec_lab as sl
 from specdec_lab.course.viz import watch
-from specdec_lab.drafters.networks import sequential_model
-from specdec_lab.drafters.networks.adapter import SHIPPED
-from specdec_lab.drafters.networks.base import DATA
+from specdec_lab.heads import sequential
+from specdec_lab.heads.adapter import SHIPPED
 from specdec_lab.models.base import Request
+from specdec_lab.tools import train as command
 from specdec_lab.tools.profiles import MIDDLE
-from specdec_lab.tools.train import command
-from specdec_lab.tools.train.corpus import Text
+from specdec_lab.tools.train.corpus import TrainingText
 from specdec_lab.tools.train.fit_heads import EagleTask
+from specdec_lab.utils.files import DATA
 from tests.tiny import PROMPT, linear_costs, noisy_copy, tiny
 from tests.trained import NETWORKS, untrained
 
@@ -30,7 +30,7 @@ def as_text(method, target, tokens, answer):
     ).layers
     output = target.forward(Request(target, target.new_cache(), tokens, hidden_layers=layers))
     probabilities, likeliest = output.logits[-answer:].softmax(-1).topk(4)
-    return Text(
+    return TrainingText(
         torch.tensor(tokens), likeliest, probabilities, (output.kept_states(layers, 0, []),)
     )
 
@@ -179,13 +179,14 @@ def test_the_shipped_weights_are_small():
 
 @pytest.mark.real
 def test_the_shipped_weights_draft_well():
-    target, prompt = sl.load(MIDDLE), "Write a Python function that reverses a string."
+    target = sl.load(MIDDLE, exact=True)
+    prompt = "Write a Python function that reverses a string."
     plain = sl.generate(target, prompt, max_new_tokens=32)
     for method, least in ("medusa", 1.3), ("eagle", 1.7), ("eagle3", 1.7), ("dflash", 1.3):
         run = sl.generate(
             target, prompt, drafter=sl.make_drafter(method, target), max_new_tokens=32
         )
-        assert run.tokens == plain.tokens or not target.exact
+        assert run.tokens == plain.tokens
         assert run.tokens_per_pass > least
 
 
@@ -220,5 +221,5 @@ def test_a_prompt_read_in_chunks_gives_the_same_draft(method, monkeypatch):
         return [verdict.q for verdict in run.steps[1].verdicts]
 
     expected = draft_probabilities()
-    monkeypatch.setattr(sequential_model, "CHUNK", 4)
+    monkeypatch.setattr(sequential, "CHUNK", 4)
     assert draft_probabilities() == pytest.approx(expected, abs=1e-5)

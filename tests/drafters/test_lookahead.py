@@ -59,4 +59,4 @@ def test_a_branch_is_bit_equal_and_leaves_the_cache_as_it_was():
     rows = target.forward(request).logits
     assert torch.equal(cache.entries[:, :, :, :6], before)
     cache.truncate(3)
-    assert torch.equal(target.score([1, 3], cache), rows[[0, 2]]) or not target.exact
+    assert torch.equal(target.score([1, 3], cache), rows[[0, 2]])

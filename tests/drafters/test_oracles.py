@@ -4,7 +4,6 @@ import copy
 import json
 import shutil
 from itertools import cycle
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,16 +11,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import specdec_lab as sl
-from specdec_lab.drafters.common.head_runner import HeadRunner
-from specdec_lab.drafters.networks.unroll import unroll
+from specdec_lab.heads.runner import HeadRunner
 from specdec_lab.models.base import Request
+from specdec_lab.tools.train.unroll import unroll
+from tests.drafters.published import LOGITS, RECORDED, TEXT
 from tests.tiny import PROMPT, reference, tiny
 
 pytestmark = pytest.mark.slow
 
-RECORDED = Path(__file__).with_name("speculators")  # by scripts/record_speculators.py
-LOGITS = load_file(RECORDED / "logits.safetensors")
-TEXT = LOGITS.pop("text").tolist()
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2, "intermediate_size": 16}
 DEEPSEEK_EXPERTS = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import specdec_lab as sl
 from specdec_lab.course.toys import toy_pair
@@ -65,3 +66,12 @@ def test_suffix_drafts_from_a_corpus_and_from_the_last_token_of_an_answer():
         assert list(*drafter.store.texts.values()) == [0, 1, 2, 3]
     with pytest.raises(TypeError, match="list of texts"):
         sl.make_drafter("suffix", target, corpus="a b")
+
+
+def test_a_snapshot_has_its_own_tensors_and_may_hold_itself():
+    drafter = sl.NgramDrafter()
+    drafter.learnt = {"counts": torch.zeros(2)}
+    drafter.learnt["all"] = drafter.learnt
+    learnt = drafter.snapshot().learnt
+    learnt["counts"] += 1
+    assert learnt["all"] is learnt and not drafter.learnt["counts"].any()

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import specdec_lab as sl
-from specdec_lab.drafters.networks.adapter import SHIPPED, load_adapter
+from specdec_lab.heads.adapter import SHIPPED, Adapter
 from specdec_lab.models.base import Request, sublayers_of
 from specdec_lab.tools.profiles import MIDDLE
 from tests.tiny import PROMPT, draft_tokens_of, random_adapter, reference, spy_on_passes, tiny
@@ -109,10 +109,10 @@ def test_files_that_are_not_adapters(tmp_path):
     ):
         spoil()
         with pytest.raises(ValueError, match="not a whole weights file"):
-            load_adapter(path)
+            Adapter.load(path)
     save_file({"bias": torch.zeros(1)}, path, {"version": "99"})
     with pytest.raises(ValueError, match="version 99. Upgrade"):
-        load_adapter(path)
+        Adapter.load(path)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +137,11 @@ def test_bad_options(backend, options, message):
 
 @pytest.mark.real
 def test_the_shipped_adapter_is_the_default_for_its_model():
-    target, prompt = sl.load(MIDDLE), "Write a Python function that doubles each item of a list."
+    target = sl.load(MIDDLE, exact=True)
+    prompt = "Write a Python function that doubles each item of a list."
     drafter = sl.make_drafter("self", target)
     assert isinstance(drafter, sl.AdapterDrafter)
     run = sl.generate(target, prompt, drafter=drafter, max_new_tokens=40)
-    assert run.tokens == sl.generate(target, prompt, max_new_tokens=40).tokens or not target.exact
+    assert run.tokens == sl.generate(target, prompt, max_new_tokens=40).tokens
     bare = sl.make_drafter("self", target, exit_layer=drafter.adapter.exit_layer)
     assert run.accepted > sl.generate(target, prompt, drafter=bare, max_new_tokens=40).accepted + 2

@@ -6,7 +6,7 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab.course.viz import watch
-from specdec_lab.drafters.common.tree_runner import TreeDraftRunner
+from specdec_lab.drafters.common.trees import TreeDraftRunner
 from tests.tiny import PROMPT, noisy_copy, reference_logits, spy_on_passes, tiny
 
 

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 import specdec_lab as sl
-from specdec_lab.tools.audit.scripted_uniforms import UniformSource
+from specdec_lab.tools.audit.distributions import UniformSource
 
 PROCESSORS = {
     "repetition_penalty": RepetitionPenaltyLogitsProcessor,

@@ -6,7 +6,7 @@ import pytest
 
 import specdec_lab as sl
 from tests.lossless.distributions import marginal, p_value
-from tests.lossless.test_distribution import PROMPT, toy, toy_distribution
+from tests.lossless.toy_cases import PROMPT, toy, toy_distribution
 from tests.tiny import noisy_copy, reference, tiny
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from specdec_lab.drafters.dflash import DFlashDrafter
-from specdec_lab.drafters.dspark import DSparkDrafter
-from tests.drafters.test_oracles import RECORDED
+from specdec_lab.heads.block_drafters import DFlashDrafter, DSparkDrafter
+from tests.drafters.published import RECORDED
 from tests.lossless.distributions import distance, enumerated_distribution, target_distribution
 from tests.tiny import linear_costs
 from tests.trained import untrained

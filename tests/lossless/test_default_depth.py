@@ -11,25 +11,23 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from specdec_lab import decode
+from specdec_lab import generation, methods
 from specdec_lab.drafters import (
     adaptive,
-    auto,
     draft_model,
-    eagle,
-    eagle3,
     hierarchical,
-    medusa,
-    mtp,
+    other_tokenizer,
     self_draft,
     tree,
 )
-from specdec_lab.drafters.common import translating
-from specdec_lab.drafters.networks.block_network import BLOCK_SIZE
+from specdec_lab.heads import medusa, runner
+from specdec_lab.heads.block import BLOCK_SIZE
+from specdec_lab.methods import auto
 from specdec_lab.models.base import Model
 from specdec_lab.models.toy import LayeredToy
-from specdec_lab.tools.audit.pinning import FILLER, pin
+from specdec_lab.tools.audit.cases import FILLER, pin
 from tests.lossless.distributions import distance, enumerated_distribution
+from tests.lossless.kinds import one_of_each_kind
 from tests.tiny import linear_costs, reference_logits, tiny
 from tests.trained import NETWORKS, untrained
 
@@ -41,29 +39,29 @@ PROMPT = [FILLER] * 24  # so that lookups find a long match
 DEFAULT_K = {
     "draft": draft_model.DEFAULT_K,
     "self": self_draft.DEFAULT_K,
-    "hierarchical": hierarchical.DEFAULT_K,
+    "hierarchical": hierarchical.TIER_K,
     "ngram": sl.NgramDrafter().k,
     "suffix": sl.SuffixDrafter().k,
     "lookahead": sl.LookaheadDrafter().k,
     "adaptive": adaptive.DEFAULT_K,
     "tree": tree.DEPTH,
     "medusa": medusa.HEADS,
-    "eagle": eagle.DEPTH,
-    "eagle3": eagle3.DEPTH,
-    "mtp": mtp.DEPTH,
+    "eagle": runner.DEPTH,
+    "eagle3": runner.DEPTH,
+    "mtp": methods.MTP_DEPTH,
     "dflash": BLOCK_SIZE - 1,
     "dspark": BLOCK_SIZE - 1,
     "auto": auto.DEPTH,
-    "exact_match": translating.DEFAULT_K,
-    "intersection": translating.DEFAULT_K,
+    "exact_match": other_tokenizer.DEFAULT_K,
+    "intersection": other_tokenizer.DEFAULT_K,
 }
 # K is never passed. These options only make a draft of that depth affordable.
 OPTIONS = {
     "adaptive": {"costs": linear_costs(c=0.001, extra=0.001)},
     "auto": {"costs": linear_costs(c=0.001, extra=0.001, widest=2 * auto.DEPTH)},
     "medusa": {"width": 1, "min_probability": 0},  # the untrained heads are unsure at every level
-    "eagle": {"budget": eagle.DEPTH + 1},  # the default budget is less than the default depth
-    "eagle3": {"budget": eagle3.DEPTH + 1},
+    "eagle": {"budget": runner.DEPTH + 1},  # the default budget is less than the default depth
+    "eagle3": {"budget": runner.DEPTH + 1},
     "dspark": {"costs": linear_costs(extra=1e-6)},
 }
 
@@ -168,8 +166,9 @@ def test_the_bonus_token_after_a_whole_draft_follows_the_target(method, world):
     assert result.error < TOLERANCE
 
 
+@one_of_each_kind
 def test_a_bonus_token_drawn_from_q_is_caught(method, monkeypatch):
-    verify = decode.verify
+    verify = generation.verify
 
     def wrong_bonus(draft, logits, history, sampler):
         outcome = verify(draft, logits, history, sampler)
@@ -178,6 +177,6 @@ def test_a_bonus_token_drawn_from_q_is_caught(method, monkeypatch):
             outcome.verdicts[-1] = replace(outcome.verdicts[-1], token=token)
         return outcome
 
-    monkeypatch.setattr(decode, "verify", wrong_bonus)
+    monkeypatch.setattr(generation, "verify", wrong_bonus)
     result = enumerate_with_free_token(method, toy_world(), DEFAULT_K[method] + 1)
     assert result.error > 100 * TOLERANCE

@@ -10,54 +10,21 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab import verify
-from tests.lossless.distributions import (
-    distance,
-    enumerated_distribution,
-    marginal,
-    p_value,
-    target_distribution,
+from tests.lossless.distributions import distance, marginal, p_value
+from tests.lossless.kinds import one_of_each_kind
+from tests.lossless.toy_cases import (
+    PROMPT,
+    SETTINGS,
+    distribution_of,
+    module,
+    module_distribution,
+    toy,
+    toy_distribution,
 )
-from tests.tiny import TreeDrafter, reference_logits, tiny
+from tests.tiny import TreeDrafter
 
-PROMPT = [0, 1, 0, 1]
-SETTINGS = [
-    {"temperature": 1.0},
-    {"temperature": 0.7, "top_k": 2},
-    {"temperature": 1.3, "top_p": 0.8, "repetition_penalty": 1.5},
-]
 SEEDS = 500
 P, Q = [0.1, 0.6, 0.3], [0.5, 0.3, 0.2]
-
-
-def toy(seed):
-    table = torch.rand(3, 3, 3, generator=torch.Generator().manual_seed(seed)).double() + 0.1
-    return sl.ToyModel(table / table.sum(-1, keepdim=True))
-
-
-def module(seed, vocab_size=3, layers=1):
-    return tiny(seed=seed, vocab_size=vocab_size, num_hidden_layers=layers, initializer_range=0.15)
-
-
-def distribution_of(target, drafter, length=4, **settings):
-    options = {"drafter": drafter, "max_new_tokens": length} | settings
-    runs = []
-    distribution = enumerated_distribution(
-        lambda: runs.append(sl.generate(target, PROMPT, **options)) or runs[-1].tokens
-    )
-    assert any(run.tested for run in runs), "nothing was drafted, so this would prove nothing"
-    return distribution
-
-
-def toy_distribution(target, length=4, **settings):
-    return target_distribution(
-        lambda ids: target.table[ids[-2], ids[-1]].log(), PROMPT, length, **settings
-    )
-
-
-def module_distribution(source, length=4, **settings):
-    return target_distribution(
-        lambda ids: reference_logits(source, ids)[-1], PROMPT, length, **settings
-    )
 
 
 def second_token_distribution(p, drafter_for, **settings):
@@ -94,6 +61,7 @@ def test_exact_distribution_through_real_caches(make, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["draft", "hierarchical", "ngram", "tree"])
 def test_distribution_over_seeds(make):
     source = module(0)
     target = sl.load(source)
@@ -122,6 +90,7 @@ def test_both_tests_reject_resampling_from_p(monkeypatch):
         (P, P, {}, P),
     ],
 )
+@one_of_each_kind
 def test_known_tables(make, p, q, settings, expected):
     distribution = second_token_distribution(
         p, lambda target: make(target, sl.ToyModel(q), k=2), **settings

@@ -1,6 +1,7 @@
 """Greedy ids equal those of transformers' own `generate`, in float32."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -10,36 +11,18 @@ from transformers import AutoModelForCausalLM
 
 import specdec_lab as sl
 from specdec_lab.tools.profiles import SMALLEST
+from tests.lossless.greedy_cases import (
+    ARCHITECTURES,
+    LENGTH,
+    REAL_PROMPT,
+    llama_pair,
+    llama_reference,
+)
+from tests.lossless.kinds import KINDS, one_of_each_kind
 from tests.tiny import PROMPT, TreeDrafter, noisy_copy, reference, tiny
 
-LENGTH, REAL_PROMPT = 80, "The three primary colours are"
-ARCHITECTURES = [
-    ("llama", "fast", {}),
-    ("llama", "transformers", {}),
-    ("qwen2", "fast", {}),
-    ("qwen2", "transformers", {}),
-    ("qwen3", "fast", {}),
-    ("qwen3", "transformers", {}),
-    ("gpt2", "auto", {}),
-    ("gpt_neo", "auto", {}),
-    ("mistral", "auto", {"sliding_window": 4}),
-    ("qwen2", "auto", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
-]
 # To a drafter, Qwen through transformers is no different from Llama through transformers.
-FOR_EVERY_METHOD = [
-    each for each in ARCHITECTURES if each[1] != "transformers" or each[0] == "llama"
-]
-
-
-@cache
-def llama_pair():
-    source = tiny()
-    return source, sl.load(source), sl.load(noisy_copy(source))
-
-
-@cache
-def llama_reference(prompt, budget, **options):
-    return reference(llama_pair()[0], list(prompt), budget, pad_token_id=0, **options)
+OTHER_FAMILIES = [each for each in ARCHITECTURES[2:] if each[1] != "transformers"]
 
 
 @cache
@@ -57,7 +40,11 @@ def assert_kept_and_rolled_back(target, drafter, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", FOR_EVERY_METHOD, ids=str)
+@pytest.mark.parametrize(
+    ("method", "architecture"),
+    [*product(sl.METHODS, ARCHITECTURES[:2]), *product(KINDS, OTHER_FAMILIES)],
+    ids=str,
+)
 def test_tiny_models(make, architecture):
     target, draft, expected = tiny_pair(ARCHITECTURES.index(architecture))
     assert_kept_and_rolled_back(target, make(target, draft, 4, expected), expected)
@@ -72,6 +59,7 @@ def test_tiny_models_plainly_and_with_trees(architecture):
 
 
 @pytest.mark.slow
+@one_of_each_kind
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     prompt=st.lists(st.integers(0, 63), min_size=1, max_size=12),
@@ -108,6 +96,7 @@ def real_pair(request):
 
 
 @pytest.mark.real
+@one_of_each_kind
 def test_real_models(make, real_pair):
     target, draft, expected = real_pair
     run = sl.generate(target, REAL_PROMPT, drafter=make(target, draft, k=3), max_new_tokens=24)

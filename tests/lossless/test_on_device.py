@@ -9,19 +9,20 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from specdec_lab.device import rules, step
-from specdec_lab.models.device.uniforms import Uniforms
-from tests.lossless import test_grammars, test_variants
+from specdec_lab.gpu import step
+from specdec_lab.gpu import verify as rules
+from specdec_lab.models.device import Uniforms
+from tests.lossless import grammar_cases, variants
 from tests.lossless.distributions import distance
-from tests.lossless.test_distribution import (
+from tests.lossless.toy_cases import (
     SETTINGS,
     distribution_of,
     module,
     module_distribution,
+    sharp,
     toy,
     toy_distribution,
 )
-from tests.lossless.test_trees import sharp
 from tests.tiny import linear_costs
 
 pytestmark = pytest.mark.slow
@@ -57,11 +58,11 @@ def test_every_method_through_static_caches(make):
 
 
 def test_every_method_under_a_grammar(make):
-    target, settings = on_device(test_grammars.speller(0)), {"temperature": 1.0, "top_k": 2}
-    drafter = make(target, test_grammars.speller(1), k=2)
-    distribution = test_grammars.distribution_of(target, drafter, test_grammars.GRAMMAR, **settings)
+    target, settings = on_device(grammar_cases.speller(0)), {"temperature": 1.0, "top_k": 2}
+    drafter = make(target, grammar_cases.speller(1), k=2)
+    distribution = grammar_cases.distribution_of(target, drafter, grammar_cases.GRAMMAR, **settings)
     assert (
-        distance(distribution, test_grammars.constrained_distribution(target, 4, **settings))
+        distance(distribution, grammar_cases.constrained_distribution(target, 4, **settings))
         < TOLERANCE
     )
 
@@ -93,8 +94,8 @@ def test_every_rule(drafter, options):
 
 def test_three_tiers():
     target = on_device(toy(0))
-    drafter = test_variants.make("three tiers", target, on_device(toy(1)), toy(2))
-    assert error(drafter, 5, **test_variants.SETTINGS) < TOLERANCE
+    drafter = variants.make("three tiers", target, on_device(toy(1)), toy(2))
+    assert error(drafter, 5, **variants.SETTINGS) < TOLERANCE
 
 
 def test_resampling_from_p_is_caught(monkeypatch):

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 import specdec_lab as sl
 from specdec_lab.course.toys import spelling_toy
-from specdec_lab.drafters import ANY_TOKENIZER, intersection
-from specdec_lab.drafters.common.translation import Translation
-from specdec_lab.models.continuation import decode_continuation
+from specdec_lab.drafters import other_tokenizer
+from specdec_lab.drafters.other_tokenizer import Translation
+from specdec_lab.methods import ANY_TOKENIZER
+from specdec_lab.models.prompts import decode_continuation
 from specdec_lab.tools.profiles import SMALLEST
 from tests.lossless.distributions import distance, enumerated_distribution, target_distribution
-from tests.lossless.test_distribution import SETTINGS
-from tests.lossless.test_grammars import GRAMMAR, PROMPT, constrained_distribution, speller
+from tests.lossless.grammar_cases import GRAMMAR, PROMPT, constrained_distribution, speller
+from tests.lossless.toy_cases import SETTINGS
 from tests.tiny import reference, tiny
 from tests.tiny_tokenizers import Reciter, byte_level, sentencepiece
 
@@ -163,11 +164,11 @@ def test_the_draft_reads_the_targets_text_however_it_arrives(text, cuts, pair):
 
 def test_tokens_are_matched_by_their_text():
     target, draft = Reciter(sentencepiece(), TEXT), Reciter(byte_level(), TEXT)
-    draft_ids = intersection.shared_tokens(target, draft).tolist()
+    draft_ids = other_tokenizer.shared_tokens(target, draft).tolist()
     shared = {
         target.tokenizer.convert_ids_to_tokens(ours): draft.tokenizer.convert_ids_to_tokens(theirs)
         for ours, theirs in enumerate(draft_ids)
-        if theirs != intersection.NOT_SHARED
+        if theirs != other_tokenizer.NOT_SHARED
     }
     assert {"▁the": "Ġthe", "<0x0A>": "Ċ", "a": "a", "</s>": "<|end|>"}.items() <= shared.items()
     assert {"<0x61>", "<0xF0>", "▁cat", "<s>"}.isdisjoint(shared)

@@ -13,12 +13,12 @@ import specdec_lab as sl
 from specdec_lab import reference
 from specdec_lab.tools.profiles import SMALLEST
 from tests import tiny
-from tests.lossless import test_greedy
+from tests.lossless import greedy_cases
 from tests.lossless.distributions import distance, enumerated_distribution, marginal, p_value
-from tests.lossless.test_distribution import PROMPT, module, module_distribution
+from tests.lossless.toy_cases import PROMPT, module, module_distribution
 
 ARCHITECTURES = {
-    f"{kind} {changes}": (kind, changes) for kind, _, changes in test_greedy.ARCHITECTURES
+    f"{kind} {changes}": (kind, changes) for kind, _, changes in greedy_cases.ARCHITECTURES
 }
 
 
@@ -68,8 +68,8 @@ def test_greedy_ids_are_those_of_transformers(architecture):
     end=st.integers(0, 63),
 )
 def test_any_request(prompt, k, budget, end):
-    target = test_greedy.llama_pair()[0]
-    expected = test_greedy.llama_reference(tuple(prompt), budget, eos_token_id=end)
+    target = greedy_cases.llama_pair()[0]
+    expected = greedy_cases.llama_reference(tuple(prompt), budget, eos_token_id=end)
     assert reference.generate(target, prompt, budget, eos_token_ids=[end]) == expected
     draft = tiny.noisy_copy(target)
     assert reference.speculative_generate(target, draft, prompt, budget, k, 0, [end]) == expected
@@ -112,6 +112,6 @@ def test_both_tests_reject_resampling_from_p(monkeypatch):
 @pytest.mark.real
 def test_real_models():
     target = AutoModelForCausalLM.from_pretrained(SMALLEST, dtype=torch.float32)
-    prompt = AutoTokenizer.from_pretrained(SMALLEST).encode(test_greedy.REAL_PROMPT)
+    prompt = AutoTokenizer.from_pretrained(SMALLEST).encode(greedy_cases.REAL_PROMPT)
     expected = tiny.reference(target, prompt, 10)
     assert reference.speculative_generate(target, target, prompt, 10) == expected

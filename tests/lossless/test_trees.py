@@ -5,21 +5,15 @@ from fractions import Fraction
 import pytest
 
 import specdec_lab as sl
-from specdec_lab import verify, verify_block
-from specdec_lab.drafters.common import tree_growth
-from specdec_lab.drafters.common.candidates import Candidates, sample_without_replacement
+from specdec_lab import verify
+from specdec_lab.drafters.common import trees as tree_growth
+from specdec_lab.drafters.common.trees import Candidates, sample_without_replacement
 from tests.lossless.distributions import distance, enumerated_distribution, target_distribution
-from tests.lossless.test_distribution import distribution_of, toy, toy_distribution
+from tests.lossless.toy_cases import distribution_of, sharp, toy, toy_distribution
 from tests.tiny import linear_costs
 from tests.trained import untrained
 
 pytestmark = pytest.mark.slow
-
-
-def sharp(seed):
-    """Uneven enough for a grandchild to push out a sibling."""
-    table = toy(seed).table ** 3
-    return sl.ToyModel(table / table.sum(-1, keepdim=True))
 
 
 def error(drafter, length=4, **settings):
@@ -75,9 +69,7 @@ def test_a_sibling_that_claims_the_first_ones_q_is_caught(monkeypatch):
     def careless(q, sampler):
         return ((token, q) for token, _ in sample_without_replacement(q, sampler))
 
-    monkeypatch.setattr(
-        "specdec_lab.drafters.common.candidates.sample_without_replacement", careless
-    )
+    monkeypatch.setattr("specdec_lab.drafters.common.trees.sample_without_replacement", careless)
     assert error(sl.TreeDrafter(sharp(1), shape=[2])) > 0.005
 
 
@@ -101,7 +93,8 @@ def test_block_verification_on_longer_chains(drafter):
 
 
 def test_the_usual_residual_under_block_verification_is_caught(monkeypatch):
-    monkeypatch.setattr(verify_block, "residual", lambda p, q: verify.residual(p / p.sum(), q))
+    residual = verify.residual
+    monkeypatch.setattr(verify, "residual", lambda p, q: residual(p / p.sum(), q))
     assert error(sl.ModelDrafter(sharp(1), 2), 4, verification="block") > 0.001
 
 

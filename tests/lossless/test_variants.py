@@ -7,52 +7,19 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab.drafters import hierarchical
-from tests.lossless import test_distribution
-from tests.lossless.conftest import Forgetful
+from tests.lossless import toy_cases
 from tests.lossless.distributions import distance
-from tests.lossless.test_distribution import (
+from tests.lossless.toy_cases import (
     distribution_of,
     module,
     module_distribution,
     toy,
     toy_distribution,
 )
-from tests.tiny import (
-    PROMPT,
-    TreeDrafter,
-    linear_costs,
-    noisy_copy,
-    random_adapter,
-    reference,
-    tiny,
-)
+from tests.lossless.variants import SETTINGS, VARIANTS, make
+from tests.tiny import PROMPT, noisy_copy, random_adapter, reference, tiny
 
 pytestmark = pytest.mark.slow
-
-# Texts are five tokens long: a tier reads the prompt alone, and speculates only after that.
-SETTINGS = {"temperature": 1.1, "top_k": 2, "repetition_penalty": 1.5}
-# From a middle tier and a smallest draft to a method and its options.
-VARIANTS = {
-    "three tiers": lambda m, s: ("hierarchical", {"drafts": [s, m], "k": [1, 3]}),
-    "four tiers": lambda m, s: ("hierarchical", {"drafts": [s, m], "lowest": "ngram", "k": 3}),
-    "a tree below": lambda m, s: ("hierarchical", {"drafts": [m], "lowest": TreeDrafter(s, False)}),
-    "lookahead below": lambda m, s: (
-        "hierarchical",
-        {"drafts": [m], "lowest": sl.LookaheadDrafter(1, window=2)},
-    ),
-    "self below": lambda m, s: ("hierarchical", {"drafts": [m], "lowest": "self"}),
-    "by acceptance": lambda m, s: ("adaptive", {"drafts": [s], "rule": "acceptance"}),
-    "by confidence": lambda m, s: ("adaptive", {"drafts": [s], "rule": "confidence"}),
-    "by cost, pausing": lambda m, s: ("adaptive", {"drafts": [s], "costs": linear_costs(c=0.45)}),
-}
-
-
-def make(variant, target, middle, small):
-    if variant == "escalating":
-        tier = sl.HierarchicalDrafter(middle, sl.ModelDrafter(small, 1), 2)
-        return sl.EscalatingDrafter([sl.ModelDrafter(small, 1), tier], 0.9, window=1, patience=1)
-    method, options = VARIANTS[variant](middle, small)
-    return sl.make_drafter(method, target, **options)
 
 
 @pytest.mark.parametrize("variant", [*VARIANTS, "escalating"])
@@ -77,8 +44,8 @@ def test_greedy_text(variant, backend):
 def test_handing_up_the_smallest_models_q_is_caught(monkeypatch):
     honest = hierarchical.score_and_verify
 
-    def with_the_lowest_q(draft, context, drafter):
-        outcome = yield from honest(draft, context, drafter)
+    def with_the_lowest_q(draft, *rest):
+        outcome = yield from honest(draft, *rest)
         qs = [draft.nodes[node].q for node in outcome.path]
         return dataclasses.replace(outcome, target_probs=qs + outcome.target_probs[len(qs) :])
 
@@ -97,8 +64,8 @@ def test_tiers_with_padded_vocabularies(sizes):
     distribution = distribution_of(
         target, make("three tiers", target, middle, small), 4, temperature=1.0
     )
-    truth = test_distribution.target_distribution(
-        lambda _: target.table.log(), test_distribution.PROMPT, 4, temperature=1.0
+    truth = toy_cases.target_distribution(
+        lambda _: target.table.log(), toy_cases.PROMPT, 4, temperature=1.0
     )
     assert distance(distribution, truth) < 1e-6
 
@@ -118,10 +85,9 @@ def test_exact_distribution_with_a_full_suffix_store():
     target, drafter = toy(0), sl.SuffixDrafter(shared=True)
     for seed in range(8):
         sl.generate(target, [0, 1], drafter=drafter, max_new_tokens=6, temperature=2, seed=seed)
-    options = {"drafter": Forgetful(drafter), "max_new_tokens": 4, "temperature": 1.0}
-    runs = [
-        sl.generate(target, test_distribution.PROMPT, seed=seed, **options) for seed in range(30)
-    ]
+    drafter.shared = False  # a replay needs the same random numbers, so the store must not grow
+    options = {"drafter": drafter, "max_new_tokens": 4, "temperature": 1.0}
+    runs = [sl.generate(target, toy_cases.PROMPT, seed=seed, **options) for seed in range(30)]
     assert any(step.count("rejected") > 1 for run in runs for step in run.steps)  # so, siblings
-    distribution = distribution_of(target, Forgetful(drafter), temperature=1.0)
+    distribution = distribution_of(target, drafter, temperature=1.0)
     assert distance(distribution, toy_distribution(target, temperature=1.0)) < 1e-6

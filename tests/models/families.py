@@ -150,14 +150,17 @@ def honours_a_tree(model, source):
     return torch.allclose(logits, expected, atol=5e-4)
 
 
+TABLE = re.compile(rf"(?m)^\| {HEADER[0]} .*\n(\|.*\n)+")
+
+
 def documented_rows():
     """The rows of the table in the docs, by model type."""
-    lines = [line for line in DOC.read_text(encoding="utf-8").splitlines() if line.startswith("|")]
+    lines = TABLE.search(DOC.read_text(encoding="utf-8"))[0].splitlines()
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines[2:]]
     return {row[1].strip("`"): row for row in rows}
 
 
 if __name__ == "__main__":
     table = markdown_table(HEADER, [row_for(model_type) for model_type in MODEL_TYPES])
-    text = re.sub(r"(?m)(^\|.*\n)+", lambda _: table + "\n", DOC.read_text(encoding="utf-8"))
+    text = TABLE.sub(lambda _: table + "\n", DOC.read_text(encoding="utf-8"))
     DOC.write_text(text, encoding="utf-8")

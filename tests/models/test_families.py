@@ -7,8 +7,7 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab.models import families, hardware
-from specdec_lab.models.generic_cache import MAX_REPLAY
-from specdec_lab.models.generic_trial import InFloat32
+from specdec_lab.models.generic import MAX_REPLAY, InFloat32
 from tests.models.families import (
     FAMILIES,
     MODEL_TYPES,

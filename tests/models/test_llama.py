@@ -10,25 +10,12 @@ import torch
 import specdec_lab as sl
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Request
-from specdec_lab.models.kernels import instruction_sets, linear, native
+from specdec_lab.models.kernels import linear, native
 from specdec_lab.tools.profiles import SMALLEST
+from tests.models.scoring import needs_panels, relative_error, score_in_chunks
 from tests.tiny import PROMPT, reference, reference_logits, tiny
 
-TEXT = [token % 64 for token in range(0, 330, 7)]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-needs_panels = pytest.mark.skipif(not instruction_sets.supported(), reason="needs AVX2 or NEON")
-
-
-def score_in_chunks(model, size, text=TEXT):
-    cache = model.new_cache()
-    model.score(PROMPT, cache)
-    chunks = [text[start : start + size] for start in range(0, len(text), size)]
-    return torch.cat([model.score(chunk, cache) for chunk in chunks])
-
-
-def relative_error(model, source):
-    expected = reference_logits(source, PROMPT + TEXT)[len(PROMPT) :]
-    return (score_in_chunks(model, 3) - expected).norm() / expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -126,9 +113,7 @@ def test_tree_nodes_are_bit_equal_too(quantize):
 @pytest.mark.real
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_batch_invariance_holds_on_a_real_model(dtype):
-    model = sl.load(SMALLEST, dtype=dtype)
-    if not model.exact:
-        pytest.skip("this processor's kernels fail the probe, so the model is not exact")
+    model = sl.load(SMALLEST, dtype=dtype, exact=True)
     text = model.encode("A long enough sentence, so that attention has something to do.")[:40]
     one_by_one = score_in_chunks(model, 1, text)
     assert all(torch.equal(score_in_chunks(model, size, text), one_by_one) for size in (3, 9, 40))
@@ -163,7 +148,7 @@ def test_every_fallback_is_right(dtype, quantize, missing, monkeypatch):
     model = sl.load(source, dtype=dtype, quantize=quantize)
     assert relative_error(model, source) < (1e-4 if dtype == "float32" and not quantize else 0.05)
     assert (model.kernel is linear.Linear) or "operators" not in missing
-    assert model.int8 == (bool(quantize) and "operators" not in missing)
+    assert (model.quantization == "int8") == (bool(quantize) and "operators" not in missing)
 
 
 @pytest.mark.parametrize("claimed", [True, False])
@@ -180,7 +165,8 @@ def test_onednn_capped_at_avx2():
 import specdec_lab as sl
 from specdec_lab.models import hardware
 from specdec_lab.models.kernels import linear
-from tests.models.test_llama import relative_error, tiny
+from tests.models.scoring import relative_error
+from tests.tiny import tiny
 source = tiny(initializer_range=0.1)
 model = sl.load(source, dtype="bfloat16")
 assert not hardware.has_native_bf16() and model.kernel is not linear.OneDnnLinear

@@ -6,6 +6,7 @@ from functools import wraps
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
+from transformers.masking_utils import create_sliding_window_causal_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
@@ -193,6 +194,10 @@ def test_a_lora_model():
     expected = source.generate(input_ids=ids, max_new_tokens=20)[0, len(PROMPT) :].tolist()
     assert speculate(source) == expected != reference(tiny(), PROMPT, 20)
 
+    activated = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[9, 26])
+    with pytest.raises(ValueError, match="aLoRA"):
+        sl.load(get_peft_model(tiny(), activated))
+
     tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     with pytest.raises(ValueError, match="adds tokens of its own"):
         sl.load(get_peft_model(tiny(), tuning))
@@ -221,3 +226,51 @@ def test_suppressed_tokens_are_never_emitted(backend):
     drafter = sl.ModelDrafter(sl.load(tiny()))
     run = sl.generate(target, PROMPT, drafter=drafter, max_new_tokens=99, temperature=3, seed=0)
     assert set(suppressed).isdisjoint(run.tokens)
+
+
+def test_a_patched_constructor_that_changes_only_a_later_layer(monkeypatch):
+    construct = modeling_llama.LlamaAttention.__init__
+
+    def sharper_in_layer_2(self, config, layer_idx):
+        construct(self, config, layer_idx)
+        self.scaling *= 4 if layer_idx == 2 else 1
+
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "__init__", sharper_in_layer_2)
+    source = tiny(num_hidden_layers=3)
+    assert torch.equal(sl.load(source).score(PROMPT), reference_logits(source, PROMPT))
+
+
+def test_attention_of_ones_own_with_a_name_like_a_stock_one(monkeypatch):
+    attend = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def sharper(module, query, *arguments, **options):
+        return attend(module, query * 1.5, *arguments, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "flex_steer", sharper)
+    source = tiny()
+    source.config._attn_implementation = "flex_steer"
+    with pytest.raises(ValueError, match="tuned decoder cannot run"):
+        sl.load(source, backend="fast")
+
+
+def test_a_patched_mask_is_not_replaced_by_a_trees(monkeypatch):
+    def windowed(config, **options):
+        config = copy.copy(config)
+        config.sliding_window = 8
+        return create_sliding_window_causal_mask(config=config, **options)
+
+    source = tiny()
+    unedited = reference(source, PROMPT, 20)
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", windowed)
+    assert speculate(source) == reference(source, PROMPT, 20) != unedited
+
+
+def test_a_subclass_that_hands_its_arguments_on():
+    class Subclass(modeling_llama.LlamaForCausalLM):
+        def forward(self, input_ids=None, **options):
+            return super().forward(input_ids, **options)
+
+    source = tiny()
+    expected = reference(source, PROMPT, 20)
+    source.__class__ = Subclass
+    assert speculate(source) == expected

@@ -1,4 +1,7 @@
-"""Files that a release wrote still open, whole. `record_files.py` made them."""
+"""Files that a release wrote still open, whole. All are for the tiny model in `files/target`.
+
+Release 4997df7 wrote `gpu.json` and the eagle3 and dflash heads, and 642d9ca the rest.
+"""
 
 import json
 import shutil
@@ -9,24 +12,29 @@ import torch
 from safetensors.torch import load_file
 
 import specdec_lab as sl
+from scripts.record import dump_recordings
 from specdec_lab.__main__ import main
 from specdec_lab.course.handout import lessons
-from specdec_lab.course.recording import dump_recordings, load_recordings
-from specdec_lab.drafters.networks.adapter import load_adapter
-from specdec_lab.tools.bench.practice_server import practice_server
+from specdec_lab.course.practice import practice_server
+from specdec_lab.course.recording import load_recordings
+from specdec_lab.heads.adapter import Adapter
 from specdec_lab.tools.bench.results import Results
+from tests.released.stored import FILES, keys
 from tests.tiny import noisy_copy, zero_the_second_half
 
 OPTIONS = {
     "self": {"adapter": "adapter.safetensors", "confidence": 0},
     "medusa": {"weights": "medusa.safetensors", "min_probability": 0},
     "eagle": {"weights": "eagle.safetensors", "min_probability": 0},
+    "eagle3": {"weights": "eagle3.safetensors", "min_probability": 0},
+    "dflash": {"weights": "dflash.safetensors", "min_probability": 0},
 }
+EXPORTED = {"weights": "exported-eagle3", "min_probability": 0}
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy_of_the_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("files"), tmp_path / "files"))
+    monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
 
 
 def read_json(name):
@@ -42,21 +50,14 @@ def holds(new, old):
     return new == pytest.approx(old)
 
 
-def keys(value, prefix=""):
-    if isinstance(value, list):
-        return {key for item in value for key in keys(item, prefix)}
-    if not isinstance(value, dict):
-        return {prefix}
-    return {key for name, item in value.items() for key in keys(item, f"{prefix}/{name}")}
-
-
-@pytest.mark.parametrize("method", OPTIONS)
-def test_released_weights_draft_what_they_drafted_then(method):
+@pytest.mark.parametrize("name", [*OPTIONS, "exported"])
+def test_released_weights_draft_what_they_drafted_then(name):
     target = sl.load("target")
-    drafter = sl.make_drafter(method, target, **OPTIONS[method])
+    method, options = (name, OPTIONS[name]) if name in OPTIONS else ("eagle3", EXPORTED)
+    drafter = sl.make_drafter(method, target, **options)
     run = sl.generate(target, "Hello", drafter=drafter, max_new_tokens=8, eos_token_id=None)
     now = {verdict.token: verdict.q for verdict in run.steps[1].verdicts}
-    token, q = read_json("first_drafts.json")[method][0]
+    token, q = read_json("first_drafts.json")[name][0]
     assert now[token] == pytest.approx(q, rel=0.1)  # int8 kernels differ between processors
 
 
@@ -70,8 +71,8 @@ def test_released_weights_are_refused_on_another_target(method):
 
 
 def test_a_released_adapter_can_be_saved_again():
-    load_adapter("adapter.safetensors").save(Path("again.safetensors"))
-    again = load_adapter("again.safetensors")
+    Adapter.load("adapter.safetensors").save(Path("again.safetensors"))
+    again = Adapter.load("again.safetensors")
     assert again.fits(sl.load("target"))
     assert again.exit_layer == 1
     torch.testing.assert_close(load_file("again.safetensors"), load_file("adapter.safetensors"))
@@ -136,4 +137,6 @@ def test_init_knows_from_a_released_ledger_whether_a_lesson_was_edited(edited):
         lesson.write_bytes(lesson.read_bytes() + b"\n")
     before = lesson.read_bytes()
     assert main(["init", "handout"]) == 0
-    assert lesson.read_bytes() == (before if edited else lessons()[0].read_bytes())
+    assert lesson.read_bytes() == lessons()[0].read_bytes()
+    kept = [path.read_bytes() for path in Path("handout").glob("*-old-*")]
+    assert kept == ([before] if edited else [])

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 import specdec_lab as sl
 from scripts.gpu import command, report, synthetic, timing
 from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET
+from tests.released.stored import FILES, keys
 from tests.stand_in import stand_in
 
 pytestmark = pytest.mark.slow
@@ -51,7 +53,7 @@ def test_one_file_holds_every_stage_and_a_failure_stops_none(tmp_path, monkeypat
         return timing.time_transformers(folder, "cpu", torch.float32, compiled=False)
 
     monkeypatch.setattr(timing, "time_peer", peer)
-    monkeypatch.setattr(command, "run_tests", lambda *_: {"passed": 3, "failed": {}})
+    monkeypatch.setattr(command, "run_tests", lambda *_: {"passed": 3, "failed": {}, "skipped": {}})
     path = tmp_path / "new" / "gpu.json"
     for_bench = ["--limit", "1", "--max-new-tokens", "4", "--methods", "draft"]
     with stand_in():
@@ -59,6 +61,8 @@ def test_one_file_holds_every_stage_and_a_failure_stops_none(tmp_path, monkeypat
     saved = json.loads(path.read_text())
     assert (saved["version"], saved["tests"]["passed"]) == (1, 3)
     assert saved["errors"] == {timing.COMPILED: "RuntimeError: no compiler"}
+    released = json.loads((FILES / "gpu.json").read_bytes())
+    assert keys(saved) >= keys(released) and report.describe(released["synthetic"])
     record = saved["synthetic"]
     assert list(record["timings"]) == ["plain", "draft", "eagle", timing.EAGER]
     assert record["CUDA graphs"] and record["dtype"] == "torch.float16"
@@ -125,3 +129,13 @@ sys.exit(pytest.main(["-q", "tests/device", "-k", chosen]))
         [sys.executable, "-c", code], cwd=command.ROOT, env=plugins_off, capture_output=True
     )
     assert done.returncode == 0, (done.stdout + done.stderr).decode()[-3000:]
+
+
+def test_tests_that_there_was_no_time_for_are_a_failure(tmp_path, monkeypatch):
+    summary = {"passed": 3, "failed": {}, "skipped": {"out of time": 40}}
+    monkeypatch.setattr(command, "run_tests", lambda *_: summary)
+    monkeypatch.setattr(command, "run_synthetic", Mock(side_effect=KeyboardInterrupt))
+    path = tmp_path / "gpu.json"
+    with stand_in(), pytest.raises(KeyboardInterrupt):
+        command.main(["--random-weights", "--results", str(path)])
+    assert "40 were not run" in json.loads(path.read_bytes())["errors"]["tests"]

@@ -1,7 +1,7 @@
 import pytest
 
 import specdec_lab as sl
-from specdec_lab.tools.near_ties import assert_same_tokens
+from specdec_lab.tools.bench.turns import assert_same_tokens
 
 MODEL = sl.ToyModel([0.4501, 0.4499, 0.1])
 

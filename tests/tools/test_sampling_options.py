@@ -1,4 +1,4 @@
-from specdec_lab.tools.sampling_options import Sampling
+from specdec_lab.tools.options import Sampling
 
 
 def test_zero_turns_off_top_k_but_not_top_p():

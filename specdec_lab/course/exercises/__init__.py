@@ -1,50 +1,14 @@
 """`check(your_function)` tries an answer to an exercise, and says what is likely wrong with it."""
 
 from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
 
-from specdec_lab.course.exercises import (
-    autoregressive,
-    batching,
-    better_verification,
-    block_drafters,
-    debugging,
-    grammars,
-    greedy,
-    hierarchical,
-    learned_drafters,
-    lookahead,
-    other_tokenizer,
-    self_speculative,
-    sequential_heads,
-    stochastic,
-    trees,
-    when_it_pays,
-    your_model,
-)
 from specdec_lab.course.exercises.exercise import Report
 
-__all__ = ["check"]
-
-LESSONS = (
-    autoregressive,
-    greedy,
-    stochastic,
-    self_speculative,
-    hierarchical,
-    lookahead,
-    when_it_pays,
-    trees,
-    learned_drafters,
-    batching,
-    grammars,
-    debugging,
-    your_model,
-    better_verification,
-    other_tokenizer,
-    sequential_heads,
-    block_drafters,
-)
-EXERCISES = {name: exercise for lesson in LESSONS for name, exercise in lesson.EXERCISES.items()}
+# Each lesson's file has its exercises in a dict called EXERCISES.
+_FILES = [import_module(f"{__name__}.{file.name}") for file in iter_modules(__path__)]
+EXERCISES = {name: each for file in _FILES for name, each in getattr(file, "EXERCISES", {}).items()}
 
 
 def check(answer: Callable) -> Report:

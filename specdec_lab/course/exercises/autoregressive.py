@@ -2,22 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, token_list
-from specdec_lab.course.exercises.tiny_models import (
-    greedy_tokens,
-    logits_of,
-    recorded_passes,
-    tiny_llama,
-)
-from specdec_lab.models.base import Model, Output, Request
-from specdec_lab.models.cache import Cache
-from specdec_lab.models.toy import ToyModel
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, Mistake, token_list
 
 
 def _cache_bytes(
@@ -26,32 +15,10 @@ def _cache_bytes(
     return vectors * layers * heads * head_size * tokens * bytes_each
 
 
-def _next_logits(model: Model, cache: Cache, tokens: list[int], keep: int | None = None) -> Tensor:
-    """The logits (vocab,) after `tokens`. `keep` overrides how much of the cache is reused."""
-    cache.truncate(cache.shared_length(tokens[:-1]) if keep is None else keep)
-    return model.score(tokens[len(cache) :], cache)[-1]
-
-
-class _CountingModel(ToyModel):
-    tokens_scored = 0
-
-    def _forward(self, request: Request, start: int) -> Output:
-        self.tokens_scored += len(request.tokens)
-        return super()._forward(request, start)
-
-
-def _observe_cache(function: Callable, cached: list[int], tokens: list[int]) -> list[Any]:
-    model = _CountingModel([[0.1, 0.2, 0.7], [0.6, 0.3, 0.1], [0.2, 0.5, 0.3]])
-    cache = model.new_cache()
-    cache.append(cached)
-    logits = function(model, cache, list(tokens))
-    return [cache.tokens, model.tokens_scored, logits.softmax(-1).tolist()]
-
-
 def _inspect_decoding(answer: Callable, prompt: list[int], count: int) -> None:
-    model = tiny_llama()
-    expected = greedy_tokens(model, prompt, count)
-    with recorded_passes(model) as passes:
+    model = tiny_models.tiny_llama()
+    expected = tiny_models.greedy_tokens(model, prompt, count)
+    with tiny_models.recorded_passes(model) as passes:
         tokens = token_list(answer(model, list(prompt), count))
     fed = [keywords["input_ids"].shape[1] for keywords in passes]
     expected_fed = [len(prompt)] + [1] * (count - 1)
@@ -63,7 +30,7 @@ def _inspect_decoding(answer: Callable, prompt: list[int], count: int) -> None:
         raise Mistake(hint, "tokens fed to each pass", expected_fed, fed)
     if tokens != expected:
         hint = "these are not the model's greedy tokens. Is the same cache passed to every pass?"
-        if tokens[:1] == [int(logits_of(model, prompt)[0].argmax())] != expected[:1]:
+        if tokens[:1] == [int(tiny_models.logits_of(model, prompt)[0].argmax())] != expected[:1]:
             hint = "you read the first position's logits. The next token comes from the last."
         raise Mistake(hint, "tokens", expected, tokens)
 
@@ -106,25 +73,6 @@ EXERCISES: dict[str, Exercise | Inspection] = {
                 lambda bytes_each, bandwidth, flops: flops / (2 * bandwidth)
             ),
         },
-    ),
-    "next_logits": Exercise(
-        _next_logits,
-        cases=[
-            ([0, 1], [0, 1, 2]),
-            ([0, 1, 2, 2], [0, 1, 0, 1]),
-            ([0, 1, 2], [0, 1]),
-            ([], [2, 1]),
-        ],
-        mistakes={
-            "you threw the whole cache away. Keep the prefix that still matches.": (
-                partial(_next_logits, keep=0)
-            ),
-            "the cache still holds tokens of the old text. Roll back to the first difference.": (
-                lambda model, cache, tokens: _next_logits(model, cache, tokens, len(tokens) - 1)
-            ),
-        },
-        observe=_observe_cache,
-        result_label="[cache afterwards, tokens scored, probabilities]",
     ),
     "round_speedup": Exercise(
         lambda accepted, k, c: (accepted + 1) / (k * c + 1),

@@ -8,22 +8,14 @@ from typing import Any
 
 import torch
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import (
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
     Inspection,
     Mistake,
     pair,
     require_round,
     token_list,
-)
-from specdec_lab.course.exercises.tiny_models import (
-    VOCAB,
-    cache_of,
-    choice_after,
-    greedy_tokens,
-    recorded_passes,
-    require_one_pass,
-    tiny_llama,
 )
 from specdec_lab.theory import expected_tokens
 
@@ -63,31 +55,34 @@ def _k_under_load(
 
 def _inspect_batch(answer: Callable, prompts: list[list[int]], drafts: list[list[bool]]) -> None:
     """Two rounds, since a wrong rollback shows in the second. `drafts` says which are right."""
-    model = tiny_llama()
+    model = tiny_models.tiny_llama()
     longest = max(map(len, prompts))
     padded = torch.tensor([[0] * (longest - len(each)) + each[:-1] for each in prompts])
     mask = torch.tensor([[0] * (longest - len(each)) + [1] * (len(each) - 1) for each in prompts])
-    cache = cache_of(model, [])
+    cache = tiny_models.cache_of(model, [])
     positions = (mask.cumsum(-1) - 1).clamp(min=0)
     model(input_ids=padded, attention_mask=mask, position_ids=positions, cache=cache)
 
     texts = [list(prompt) for prompt in prompts]
     for _ in range(2):
-        choices = [greedy_tokens(model, text, 4) for text in texts]
+        choices = [tiny_models.greedy_tokens(model, text, 4) for text in texts]
         draft_tokens = [
-            [(token + (not right)) % VOCAB for token, right in zip(own, pattern, strict=False)]
+            [
+                (token + (not right)) % tiny_models.VOCAB
+                for token, right in zip(own, pattern, strict=False)
+            ]
             for own, pattern in zip(choices, drafts, strict=True)
         ]
-        with recorded_passes(model) as passes:
+        with tiny_models.recorded_passes(model) as passes:
             result = answer(model, cache, mask, [text[-1] for text in texts], draft_tokens)
-        require_one_pass(passes)
+        tiny_models.require_one_pass(passes)
         _require_positions(passes[0], [len(text) - 1 for text in texts])
         emitted, mask = pair(result, "a list of tokens for each sequence, and the new mask")
 
         for text, own, pattern, found in zip(texts, choices, drafts, emitted, strict=True):
             expected = own[: [*pattern, False].index(False) + 1]
             if_short = "this sequence accepted too few. Each has its own number of accepted tokens."
-            late = choice_after(model, text + own[:1])
+            late = tiny_models.choice_after(model, text + own[:1])
             require_round(token_list(found), expected, len(pattern), late, if_short)
             text += expected
         real_tokens = [len(text) - 1 for text in texts]

@@ -8,12 +8,14 @@ from math import prod
 
 import torch
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, token_list
-from specdec_lab.course.exercises.rejection_sampling import (
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
+    Inspection,
+    Mistake,
     Probs,
     add_scaled,
     normalise,
+    token_list,
     unnormalised_residual,
 )
 

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, token_list
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, Mistake, token_list
 from specdec_lab.course.exercises.tiny_models import VOCAB, cache_of, tiny_llama
-from specdec_lab.drafters.networks.block_network import block_mask
+from specdec_lab.heads.block import block_mask
 
 MASK_ID = VOCAB - 1
 

@@ -6,15 +6,6 @@ import torch
 from torch import Tensor
 
 from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.rejection_sampling import (
-    Probs,
-    add_scaled,
-    normalise,
-    unnormalised_residual,
-)
-
-P = [0.1, 0.6, 0.3]
-Q = [0.5, 0.3, 0.2]
 
 
 def _total_variation(
@@ -27,13 +18,6 @@ def _total_variation(
 def _top_two_gap(logits: list[float]) -> float:
     runner_up, best = sorted(logits)[-2:]
     return best - runner_up
-
-
-def _lenient_distribution(p: Probs, q: Probs, slack: float, *, renormalise: bool = True) -> Probs:
-    accepted = [min(q_token, slack * p_token) for p_token, q_token in zip(p, q, strict=True)]
-    residual = unnormalised_residual(p, q)
-    rejected = 1 - sum(accepted) if renormalise else sum(residual)
-    return add_scaled(accepted, rejected, normalise(residual))
 
 
 def _find_fault(
@@ -89,16 +73,6 @@ EXERCISES = {
             ),
             "it is the runner-up that matters, not the smallest logit.": (
                 lambda logits, error: max(logits) - min(logits) <= 2 * error
-            ),
-        },
-    ),
-    "lenient_law": Exercise(
-        _lenient_distribution,
-        cases=[(P, Q, 2), (P, Q, 1), (P, Q, 10), ([0.4, 0.6], [0.6, 0.4], 1.25)],
-        mistakes={
-            "that is p. With `slack`, a draft token is accepted more often.": lambda p, q, slack: p,
-            "there are fewer rejections now, so the residual gets less weight.": (
-                partial(_lenient_distribution, renormalise=False)
             ),
         },
     ),

@@ -7,8 +7,7 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
-from specdec_lab.course.exercises.exercise import Exercise, call
-from specdec_lab.course.exercises.rejection_sampling import Probs, add_scaled, normalise
+from specdec_lab.course.exercises.exercise import Exercise, Probs, add_scaled, call, normalise
 
 TEXTS = ["true", "trust", "false"]
 VOCABULARY = ["t", "tr", "ty", "u", "ue", "us", "un", "f", "e"]

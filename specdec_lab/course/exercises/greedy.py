@@ -3,20 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, require_round, token_list
-from specdec_lab.course.exercises.tiny_models import (
-    cache_of,
-    choice_after,
-    greedy_tokens,
-    noisy_copy,
-    recorded_passes,
-    require_cache,
-    require_one_pass,
-    tiny_llama,
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
+    Inspection,
+    Mistake,
+    require_round,
+    token_list,
 )
+from specdec_lab.models.cache import common_prefix_length
 from specdec_lab.theory import expected_tokens, speedup
-from specdec_lab.utils.prefixes import common_prefix_length
 
 
 def _through_end(block: list[int], end: int) -> list[int]:
@@ -62,18 +58,18 @@ def _inspect_round(
     in_target_cache: int,
     in_draft_cache: int,
 ) -> None:
-    target = tiny_llama()
-    draft = noisy_copy(target, draft_noise)
-    draft_tokens = greedy_tokens(draft, tokens, k)
-    choices = greedy_tokens(target, tokens, k + 1)
+    target = tiny_models.tiny_llama()
+    draft = tiny_models.noisy_copy(target, draft_noise)
+    draft_tokens = tiny_models.greedy_tokens(draft, tokens, k)
+    choices = tiny_models.greedy_tokens(target, tokens, k + 1)
     expected = choices[: common_prefix_length(draft_tokens, choices) + 1]
-    late = choice_after(target, tokens + draft_tokens[:1])
-    target_cache = cache_of(target, tokens[:in_target_cache])
-    draft_cache = cache_of(draft, tokens[:in_draft_cache])
+    late = tiny_models.choice_after(target, tokens + draft_tokens[:1])
+    target_cache = tiny_models.cache_of(target, tokens[:in_target_cache])
+    draft_cache = tiny_models.cache_of(draft, tokens[:in_draft_cache])
 
-    with recorded_passes(target) as passes:
+    with tiny_models.recorded_passes(target) as passes:
         emitted = token_list(answer(target, draft, target_cache, draft_cache, list(tokens), k))
-    require_one_pass(passes)
+    tiny_models.require_one_pass(passes)
     lag = "Feed each model all that its cache lacks: after a bonus token the draft lacks two."
     if_short = f"too few tokens were accepted, or the target's own token is missing. {lag}"
     if in_draft_cache < len(tokens) - 1 and emitted != expected:  # the other cases came first
@@ -82,8 +78,10 @@ def _inspect_round(
 
     cached = (tokens + emitted)[:-1]
     if_inexact = f"a cache holds entries of the wrong tokens. {lag}"
-    require_cache(target, target_cache, cached, "the target's cache", if_inexact)
-    require_cache(draft, draft_cache, cached, "the draft's cache", if_inexact, may_lack=1)
+    tiny_models.require_cache(target, target_cache, cached, "the target's cache", if_inexact)
+    tiny_models.require_cache(
+        draft, draft_cache, cached, "the draft's cache", if_inexact, may_lack=1
+    )
 
 
 def _round_case(

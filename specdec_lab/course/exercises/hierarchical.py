@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, pair, token_list
-from specdec_lab.course.exercises.rejection_sampling import (
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
+    Inspection,
+    Mistake,
     Probs,
     add_scaled,
     normalise,
+    pair,
+    token_list,
     unnormalised_residual,
 )
 from specdec_lab.course.exercises.tiny_models import (

@@ -8,16 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import (
-    Inspection,
-    Mistake,
-    token_list,
-)
-from specdec_lab.course.exercises.tiny_models import (
-    cache_of,
-    tiny_llama,
-)
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, Mistake, token_list
+from specdec_lab.course.exercises.tiny_models import cache_of, tiny_llama
 
 STATES = ["h0", "h1", "h2", "h3", "h4"]
 TOKENS = ["the", "cat", "sat", "on", "a"]

@@ -4,24 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from operator import eq
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import (
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
     Inspection,
     Mistake,
     pair,
     require_round,
     token_list,
-)
-from specdec_lab.course.exercises.tiny_models import (
-    VOCAB,
-    cache_of,
-    choice_after,
-    greedy_tokens,
-    recorded_passes,
-    require_cache,
-    require_one_pass,
-    require_tree_inputs,
-    tiny_llama,
 )
 
 
@@ -51,11 +41,11 @@ def _inspect_pass(
     answer: Callable, tokens: list[int], window: list[list[int]], right_in_ngrams: list[int]
 ) -> None:
     """Each n-gram begins with that many of the model's own greedy tokens."""
-    model = tiny_llama()
+    model = tiny_models.tiny_llama()
     k = len(window)
-    choices = greedy_tokens(model, tokens, k + 1)
+    choices = tiny_models.greedy_tokens(model, tokens, k + 1)
     ngrams = [
-        choices[:right] + [(token + 1 + index) % VOCAB for token in choices[right:k]]
+        choices[:right] + [(token + 1 + index) % tiny_models.VOCAB for token in choices[right:k]]
         for index, right in enumerate(right_in_ngrams)
     ]
     # What each token of the pass continues: the text up to its last token, and then this path.
@@ -64,15 +54,19 @@ def _inspect_pass(
         for level in range(k)
         for column in range(len(window[0]))
     ]
-    expected_level = [choice_after(model, tokens[:-1] + path) for path in paths[-len(window[0]) :]]
+    expected_level = [
+        tiny_models.choice_after(model, tokens[:-1] + path) for path in paths[-len(window[0]) :]
+    ]
     paths += [tokens[-1:] + ngram[: depth + 1] for ngram in ngrams for depth in range(k)]
-    late = choice_after(model, tokens + choices[:1])
-    cache = cache_of(model, tokens[:-1])
+    late = tiny_models.choice_after(model, tokens + choices[:1])
+    cache = tiny_models.cache_of(model, tokens[:-1])
 
-    with recorded_passes(model) as passes:
+    with tiny_models.recorded_passes(model) as passes:
         result = answer(model, cache, [list(level) for level in window], ngrams)
-    require_one_pass(passes)
-    require_tree_inputs(passes[0], sorted(len(tokens) - 1 + len(path) for path in paths))
+    tiny_models.require_one_pass(passes)
+    tiny_models.require_tree_inputs(
+        passes[0], sorted(len(tokens) - 1 + len(path) for path in paths)
+    )
     emitted, new_level = map(token_list, pair(result, "the emitted tokens, and the new level"))
     if new_level != expected_level:
         hint = "the new level is the model's choice after each token of the window's last level."
@@ -80,7 +74,7 @@ def _inspect_pass(
     if_short = "take the n-gram with the longest accepted prefix, and add the model's own token."
     require_round(emitted, choices[: max(right_in_ngrams, default=0) + 1], k, late, if_short)
     if_inexact = "the accepted tokens are not next to the text in the cache. Select, do not crop."
-    require_cache(model, cache, (tokens + emitted)[:-1], "the cache", if_inexact)
+    tiny_models.require_cache(model, cache, (tokens + emitted)[:-1], "the cache", if_inexact)
 
 
 EXERCISES: dict[str, Exercise | Inspection] = {

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.stopping import INCOMPLETE
-from specdec_lab.utils.prefixes import common_prefix_length
+from specdec_lab.models.cache import common_prefix_length
+from specdec_lab.trace import INCOMPLETE
 
 Probabilities = dict[str, float]
 

@@ -7,18 +7,9 @@ from typing import Any
 
 import torch
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, require_round, token_list
-from specdec_lab.course.exercises.tiny_models import (
-    cache_of,
-    choice_after,
-    greedy_tokens,
-    recorded_passes,
-    require_cache,
-    require_one_pass,
-    tiny_llama,
-)
-from specdec_lab.utils.prefixes import common_prefix_length
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, require_round, token_list
+from specdec_lab.models.cache import common_prefix_length
 
 
 def _draft_length(probs: list[float], threshold: float, *, send_last: bool = True) -> int:
@@ -48,7 +39,7 @@ def _best_exit(
 
 def _draft_with_layers(model: Any, tokens: list[int], k: int, layers: list[int]) -> list[int]:
     """A skipped layer's output is replaced by its input. Only the others' entries are read."""
-    cache = cache_of(model, tokens[:-1])
+    cache = tiny_models.cache_of(model, tokens[:-1])
     hooks = [
         layer.register_forward_hook(lambda _layer, inputs, _output: inputs[0])
         for index, layer in enumerate(model.model.layers)
@@ -64,29 +55,29 @@ def _draft_with_layers(model: Any, tokens: list[int], k: int, layers: list[int])
 
 
 def _inspect_round(answer: Callable, tokens: list[int], k: int, layers: list[int]) -> None:
-    model = tiny_llama(layers=4)
+    model = tiny_models.tiny_llama(layers=4)
     draft_tokens = _draft_with_layers(model, tokens, k, layers)
-    choices = greedy_tokens(model, tokens, k + 1)
+    choices = tiny_models.greedy_tokens(model, tokens, k + 1)
     expected = choices[: common_prefix_length(draft_tokens, choices) + 1]
-    late = choice_after(model, tokens + draft_tokens[:1])
-    cache = cache_of(model, tokens[:-1])
+    late = tiny_models.choice_after(model, tokens + draft_tokens[:1])
+    cache = tiny_models.cache_of(model, tokens[:-1])
 
     def require_rolled_back(_module: Any, _inputs: Any) -> None:
         hint = "drafting changed the entries of the text. The draft may only add to the cache."
-        require_cache(oracle, cache, tokens[:-1], "the cache after drafting", hint)
+        tiny_models.require_cache(oracle, cache, tokens[:-1], "the cache after drafting", hint)
 
-    oracle = tiny_llama(layers=4)  # a copy without the hook
+    oracle = tiny_models.tiny_llama(layers=4)  # a copy without the hook
     model.model.register_forward_pre_hook(require_rolled_back)
-    with recorded_passes(model) as passes:
+    with tiny_models.recorded_passes(model) as passes:
         emitted = token_list(answer(model, cache, list(tokens), k, list(layers)))
-    require_one_pass(passes)
+    tiny_models.require_one_pass(passes)
     if_short = (
         "too few tokens were accepted, or the target's own token is missing. Does each draft step "
         "get the next position, the cache and the final norm?"
     )
     require_round(emitted, expected, k, late, if_short)
     if_inexact = "the cache holds entries that the whole model did not compute."
-    require_cache(oracle, cache, (tokens + emitted)[:-1], "the cache", if_inexact)
+    tiny_models.require_cache(oracle, cache, (tokens + emitted)[:-1], "the cache", if_inexact)
 
 
 EXERCISES: dict[str, Exercise | Inspection] = {

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, token_list
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, Mistake, token_list
 from specdec_lab.course.exercises.tiny_models import VOCAB, cache_of, tiny_llama
 
 

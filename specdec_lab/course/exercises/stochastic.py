@@ -7,9 +7,15 @@ from random import Random
 
 import torch
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, Mistake, token_list
-from specdec_lab.course.exercises.rejection_sampling import Probs, normalise, unnormalised_residual
+from specdec_lab.course.exercises.exercise import (
+    Exercise,
+    Inspection,
+    Mistake,
+    Probs,
+    normalise,
+    token_list,
+    unnormalised_residual,
+)
 
 SAMPLES = 20_000  # a frequency then has a standard error under 0.004
 ROUNDS = 2500  # a frequency then has a standard error of at most 0.01

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec_lab.course.exercises.inspection import Mistake
+from specdec_lab.course.exercises.exercise import Mistake
 
 VOCAB = 16
 

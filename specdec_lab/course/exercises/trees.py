@@ -3,19 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.inspection import Inspection, require_round, token_list
-from specdec_lab.course.exercises.tiny_models import (
-    VOCAB,
-    cache_of,
-    choice_after,
-    greedy_tokens,
-    recorded_passes,
-    require_cache,
-    require_one_pass,
-    require_tree_inputs,
-    tiny_llama,
-)
+from specdec_lab.course.exercises import tiny_models
+from specdec_lab.course.exercises.exercise import Exercise, Inspection, require_round, token_list
 
 
 def _tree_positions(parents: list[int], root_position: int) -> list[int]:
@@ -36,26 +25,30 @@ def _best_size(
 
 def _inspect_tree(answer: Callable, text: list[int], parents: list[int], right: list[int]) -> None:
     """The nodes in `right` hold the model's own choice after their parent. The others do not."""
-    model = tiny_llama()
+    model = tiny_models.tiny_llama()
     paths: list[list[int]] = []
     for node, parent in enumerate(parents):
         above = paths[parent] if parent >= 0 else []
         offset = 0 if node in right else 1 + node
-        paths.append([*above, (choice_after(model, text + above) + offset) % VOCAB])
-    choices = greedy_tokens(model, text, max(map(len, paths)) + 1)
+        paths.append(
+            [*above, (tiny_models.choice_after(model, text + above) + offset) % tiny_models.VOCAB]
+        )
+    choices = tiny_models.greedy_tokens(model, text, max(map(len, paths)) + 1)
     accepted = max(len(path) for path in [[], *paths] if path == choices[: len(path)])
-    cache = cache_of(model, text[:-1])
+    cache = tiny_models.cache_of(model, text[:-1])
 
-    with recorded_passes(model) as passes:
+    with tiny_models.recorded_passes(model) as passes:
         result = answer(model, cache, text[-1], [path[-1] for path in paths], list(parents))
-    require_one_pass(passes)
-    require_tree_inputs(passes[0], sorted(len(text) + len(path) for path in [[], *paths]))
+    tiny_models.require_one_pass(passes)
+    tiny_models.require_tree_inputs(
+        passes[0], sorted(len(text) + len(path) for path in [[], *paths])
+    )
     emitted = token_list(result)
-    late = choice_after(model, text + paths[0])
+    late = tiny_models.choice_after(model, text + paths[0])
     if_short = "the walk ended early. At each step, look at all of the node's children."
     require_round(emitted, choices[: accepted + 1], len(choices) - 1, late, if_short)
     if_inexact = "the accepted tokens are not next to the text in the cache. Select, do not crop."
-    require_cache(model, cache, (text + emitted)[:-1], "the cache", if_inexact)
+    tiny_models.require_cache(model, cache, (text + emitted)[:-1], "the cache", if_inexact)
 
 
 EXERCISES: dict[str, Exercise | Inspection] = {

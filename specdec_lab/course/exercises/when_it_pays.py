@@ -7,12 +7,6 @@ import torch
 from torch import Tensor
 
 from specdec_lab.course.exercises.exercise import Exercise
-from specdec_lab.course.exercises.rejection_sampling import (
-    Probs,
-    add_scaled,
-    normalise,
-    unnormalised_residual,
-)
 from specdec_lab.theory import expected_tokens
 
 
@@ -32,17 +26,6 @@ def _overall_speedup(prefill: float, tokens: int, gain: float, extra: float) -> 
     plain_time = prefill + tokens
     speculative_time = prefill * (1 + extra) + tokens / gain
     return plain_time / speculative_time
-
-
-def _withdrawn_distribution(
-    p: Probs, q: Probs, threshold: float, *, withdrawal_is_rejection: bool = False
-) -> Probs:
-    proposed = [q_token if q_token >= threshold else 0 for q_token in q]
-    accepted = [min(p_token, q_token) for p_token, q_token in zip(p, proposed, strict=True)]
-    withdrawn = 0 if withdrawal_is_rejection else sum(q) - sum(proposed)
-    rejected = 1 - withdrawn - sum(accepted)
-    not_rejected = add_scaled(accepted, withdrawn, p)
-    return add_scaled(not_rejected, rejected, normalise(unnormalised_residual(p, q)))
 
 
 def _predict_speedup(
@@ -114,22 +97,6 @@ EXERCISES = {
                 lambda prefill, tokens, gain, extra: (
                     gain * _overall_speedup(prefill, tokens, 1, extra)
                 )
-            ),
-        },
-    ),
-    "withdrawn_law": Exercise(
-        _withdrawn_distribution,
-        cases=[
-            ([0.1, 0.6, 0.3], [0.5, 0.3, 0.2], 0.25),
-            ([0.1, 0.6, 0.3], [0.5, 0.3, 0.2], 0.0),
-            ([0.5, 0.5], [0.9, 0.1], 0.5),
-        ],
-        mistakes={
-            "you got p, as if withdrawing did no harm. A withdrawn token cannot be accepted.": (
-                lambda p, q, threshold: p
-            ),
-            "a withdrawal is not a rejection. With no draft token, the target draws from p.": (
-                partial(_withdrawn_distribution, withdrawal_is_rejection=True)
             ),
         },
     ),

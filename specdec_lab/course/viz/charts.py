@@ -1,24 +1,30 @@
-"""Charts of cost and speed-up."""
+"""Charts that several lessons use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
+from typing import Any
 
-from specdec_lab import theory
-from specdec_lab.course.viz.drawing import Drawing
-from specdec_lab.course.viz.plot import Plot
-from specdec_lab.tools.plotting.lines import lines
-from specdec_lab.tools.plotting.style import (
+import numpy as np
+
+from specdec_lab import ToyModel, theory
+from specdec_lab.course.viz.drawing import Drawing, Plot
+from specdec_lab.tools.plotting import (
     BLUE,
+    DARK_GREY,
     GREEN,
     GREY,
+    INK,
+    LOOKS,
     ORANGE,
     PALE_BLUE,
     RED,
+    TARGET,
     Picture,
     canvas,
     heading,
     literal,
 )
+from specdec_lab.trace import Kind
 
 BAR_STYLES = [(BLUE, ""), (ORANGE, "//"), (GREEN, "..")]  # colour and hatch
 
@@ -54,20 +60,6 @@ def bar_chart(
     return figure
 
 
-def cost_curve(seconds: Mapping[int, float], title: str = "") -> Picture:
-    """The measured time of one pass over n tokens, against n passes over one."""
-    curves = {
-        "one pass over n tokens": {n: 1000 * time for n, time in seconds.items()},
-        "n passes over one token": {n: 1000 * n * seconds[1] for n in seconds},
-    }
-    return lines(curves, "n, tokens scored", "milliseconds", title)
-
-
-def roofline(parameters: float, bytes_per_weight: float, bandwidth: float, flops: float) -> Picture:
-    """The two lower bounds on a pass, for a machine with `bandwidth` bytes/s and `flops` FLOP/s."""
-    return draw_roofline(parameters, bytes_per_weight, bandwidth, flops).figure()
-
-
 def draw_roofline(
     parameters: float, bytes_per_weight: float, bandwidth: float, flops: float
 ) -> Drawing:
@@ -88,11 +80,6 @@ def draw_roofline(
     return plot.drawing
 
 
-def speedup_curves(alpha: float, c: float, extra: float) -> Picture:
-    """The predicted speed-up for each K. Each draft token adds `extra` to the verification cost."""
-    return draw_speedup_curves(alpha, c, extra).figure()
-
-
 def draw_speedup_curves(alpha: float, c: float, extra: float) -> Drawing:
     ks = range(11)
     speedups = {k: theory.speedup(alpha, k, c, 1 + extra * k) for k in ks}
@@ -107,3 +94,67 @@ def draw_speedup_curves(alpha: float, c: float, extra: float) -> Drawing:
     plot.curve("plain decoding", dict.fromkeys(ks, 1.0), GREY, width=1)
     plot.number_axis("K, draft tokens a round")
     return plot.drawing
+
+
+def tables(*models: ToyModel) -> Picture:
+    """Each toy model's whole table, with the most probable word of each row in bold."""
+    figure, panels = canvas(len(models), height=3.8)
+    for axes, model in zip(panels, models, strict=True):
+        table = model.table.tolist()
+        axes.imshow(table, cmap="Blues", vmin=0, vmax=1.3, aspect="auto")
+        for y, probs in enumerate(table):
+            for x, probability in enumerate(probs):
+                is_top = probability == max(probs)
+                font = {"weight": "bold", "color": INK} if is_top else {"color": DARK_GREY}
+                axes.text(x, y, f"{100 * probability:.0f}", font, ha="center", va="center", size=9)
+        words = [literal(word) for word in model.words]
+        axes.set_xticks(range(len(words)), words)
+        axes.set_yticks(range(len(words)), words)
+        axes.set(xlabel="next word", ylabel="last word")
+        heading(axes, f"{model.name}, in percent")
+    return figure
+
+
+def draw_overlap(words: Sequence[str], p: Any, q: Any) -> Drawing:
+    p = _floats(p)
+    q = _floats(q)
+    accepted = np.minimum(p, q)
+    alpha = float(accepted.sum())
+    drawing = Drawing(290)
+
+    def draw_split(probs: np.ndarray, rest: Kind, title: str, left: float) -> Plot:
+        plot = Plot(drawing, len(words), 1.1, title, left, right=left + 300)
+        plot.bars(f"accepted {alpha:.2f}", accepted.tolist(), LOOKS["accepted"].fill, GREEN)
+        plot.bars(
+            f"{rest} {abs(1 - alpha):.2f}",
+            (probs - accepted).tolist(),
+            LOOKS[rest].fill,
+            LOOKS[rest].edge,
+            bases=accepted.tolist(),
+            dashed=True,
+        )
+        plot.word_axis(words)
+        return plot
+
+    proposed = draw_split(q, "rejected", "q: what the draft proposes", left=44)
+    draw_split(p, "corrected", "p: the output distribution", left=404)
+    for token in range(len(words)):
+        if q[token] > 0:
+            proposed.label(token + 0.5, q[token], f"accept {accepted[token] / q[token]:.0%}")
+    return drawing
+
+
+def draw_reshaped(words: Sequence[str], before: Any, after: Any, title: str) -> Drawing:
+    """A model's distribution, beside what the sampling settings make of it."""
+    plot = Plot(Drawing(280), len(words), 1.1, title)
+    plot.bars("the model's distribution", _floats(before).tolist(), "white", GREY, (0.1, 0.48))
+    plot.bars("p, after the settings", _floats(after).tolist(), TARGET, TARGET, (0.52, 0.9))
+    for token, probability in enumerate(_floats(after)):
+        plot.label(token + 0.71, probability, f"{probability:.2f}" if probability else "0")
+    plot.word_axis(words)
+    return plot.drawing
+
+
+def _floats(probs: Any) -> np.ndarray:
+    """From a list, or a tensor on any device."""
+    return np.array([float(probability) for probability in probs])

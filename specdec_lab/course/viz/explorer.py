@@ -1,14 +1,69 @@
-"""Controls that redraw a picture or a text."""
+"""Widgets that need no model: controls that redraw a picture, and diagrams to step through."""
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from html import escape
+from textwrap import wrap
 from typing import Any
 
 import ipywidgets as w
+from IPython.display import display
 
-from specdec_lab.course.viz.drawing import Drawing
-from specdec_lab.course.viz.panel import Panel
-from specdec_lab.tools.plotting.style import Picture
+from specdec_lab.course.viz.drawing import WIDTH, Drawing, Line, Text, stacked
+from specdec_lab.tools.plotting import FULL_SIZE, PALE_GREY, Picture
+
+INSTRUCTION = (
+    "For the controls, select this cell, choose Run > Run All Above Selected Cell, and then run it."
+)
+STAND_IN_CLASS = "specdec-stand-in"
+STATUS_CLASS = "specdec-status"  # its line breaks are kept, since an error may point at a column
+
+# A dead kernel can send nothing, so the browser must notice for itself. After a restart JupyterLab
+# marks a widget as disconnected. After a reload it puts an error in the widget's place, in an
+# element with no children. Other front ends match neither, and always show the widget.
+_DISCONNECTED = ".jp-OutputArea-child:has(.jupyter-widgets-disconnected)"
+_NOT_FOUND = ".jp-OutputArea-child:has(> .jupyter-widgets):not(:has(> .jupyter-widgets > *))"
+_DEAD_WIDGET = f":is({_DISCONNECTED}, {_NOT_FOUND})"
+# The first rule also hides the progress bars that a lesson's other cells have left behind.
+_STYLE = f"""<style>
+.jp-Notebook:has(.{STAND_IN_CLASS}) {_DEAD_WIDGET} {{ display: none !important }}
+.{STAND_IN_CLASS} {{ display: none }}
+{_DEAD_WIDGET} + * .{STAND_IN_CLASS} {{ display: block !important }}
+.{STATUS_CLASS} .widget-html-content {{ white-space: pre-wrap; line-height: 1.5 }}
+</style>"""
+
+
+class Panel(w.VBox):
+    """It is displayed as two outputs: the widget, and a stand-in that is hidden while it works."""
+
+    def still(self) -> Picture | None:
+        """What GitHub and saved notebooks show."""
+        return None
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        bundle: dict[str, Any] = {
+            "text/plain": "Interactive controls",
+            "application/vnd.jupyter.widget-view+json": {
+                "version_major": 2,
+                "version_minor": 0,
+                "model_id": self.model_id,
+            },
+        }
+        if picture := self.still():
+            bundle["image/png"] = picture._repr_png_()
+        return bundle
+
+    def _ipython_display_(self) -> None:
+        bundle = self._repr_mimebundle_()
+        stand_in = f'<p class="{STAND_IN_CLASS}"><i>{escape(INSTRUCTION)}</i></p>'
+        if "image/png" in bundle:
+            bundle["image/png"] = b64encode(bundle["image/png"]).decode()
+            # Hidden inline too: an untrusted notebook loses the style, and shows the PNG above.
+            source = f"data:image/png;base64,{bundle['image/png']}"
+            stand_in += f'<img class="{STAND_IN_CLASS}" style="display:none" src="{source}">'
+        display(bundle, metadata=FULL_SIZE, raw=True)
+        display({"text/html": _STYLE + stand_in, "text/plain": INSTRUCTION}, raw=True)
 
 
 class Explorer(Panel):
@@ -89,3 +144,72 @@ def _labelled(label: str) -> dict[str, Any]:
         "style": {"description_width": "120px"},
         "layout": {"width": "350px", "max_width": "98%"},
     }
+
+
+CAPTION_MILLISECONDS = 3000  # long enough to read one
+CAPTION_COLUMNS = 98
+
+
+@dataclass(frozen=True)
+class Frame:
+    drawing: Drawing
+    caption: str
+
+
+def stepper(
+    frames: Sequence[Frame] | Callable[..., Sequence[Frame]],
+    controls: dict[str, Any] | None = None,
+    still_frames: Sequence[int] = (-1,),
+) -> Explorer:
+    """With `controls`, `frames` is a function of their values. The still has `still_frames`."""
+    make_frames = frames if callable(frames) else lambda: frames
+    controls = controls or {}
+    step = slider("step", 1, 1, 1)
+
+    def fit_step_slider(_change: object = None) -> None:
+        step.max = len(make_frames(**{name: each.value for name, each in controls.items()}))
+
+    def draw(step: int, **values: Any) -> str:
+        frame = make_frames(**values)[step - 1]
+        style = f"max-width:{WIDTH}px;min-height:4.5em;line-height:1.5;margin-top:6px"
+        caption = f'<div class="tex2jax_ignore" style="{style}">{escape(frame.caption)}</div>'
+        return frame.drawing.html() + caption
+
+    def draw_still(step: int, **values: Any) -> Picture:
+        frames = make_frames(**values)
+        drawings = []
+        for index in still_frames:
+            drawings += [frames[index].drawing, _drawn_caption(frames[index].caption)]
+        return stacked(drawings)
+
+    for control in controls.values():
+        control.observe(fit_step_slider, "value")  # before the explorer's own observer
+    fit_step_slider()
+    explorer = Explorer(draw, controls | {"step": step}, draw_still)
+    add_step_buttons(explorer, step, CAPTION_MILLISECONDS)
+    return explorer
+
+
+def add_step_buttons(explorer: Explorer, step: Any, milliseconds: int) -> None:
+    """Put back, forward and play beside the slider `step`."""
+    back = w.Button(description="Back", layout={"width": "80px"})
+    forward = w.Button(description="Forward", layout={"width": "80px"})
+    play = w.Play(value=step.value, min=step.min, max=step.max, interval=milliseconds)
+    play.show_repeat = False
+
+    def move(by: int) -> None:
+        step.value += by  # a slider keeps its value within its range
+
+    back.on_click(lambda _: move(-1))
+    forward.on_click(lambda _: move(1))
+    w.dlink((step, "max"), (play, "max"))
+    w.link((step, "value"), (play, "value"))
+    explorer.children[0].children += (row(back, forward, play),)
+
+
+def _drawn_caption(caption: str) -> Drawing:
+    lines = wrap(caption, CAPTION_COLUMNS)
+    drawing = Drawing(18 * len(lines) + 14)
+    drawing.add(*(Text(10, 10 + 18 * index, line) for index, line in enumerate(lines)))
+    drawing.add(Line([(0, drawing.height - 3), (WIDTH, drawing.height - 3)], PALE_GREY))
+    return drawing

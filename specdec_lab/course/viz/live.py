@@ -8,19 +8,14 @@ from typing import Any
 
 from IPython.display import HTML, display
 
+from specdec_lab import Drafter, Model, Run, make_drafter
 from specdec_lab.course.viz.explorer import dropdown, row, slider, text_area
-from specdec_lab.course.viz.runner import Runner
-from specdec_lab.course.viz.throttle import throttle
+from specdec_lab.course.viz.runner import Runner, throttle
 from specdec_lab.course.viz.tokens import legend_html, run_summary, text_box, token_html
-from specdec_lab.draft import Drafter
-from specdec_lab.drafters import make_drafter
 from specdec_lab.drafters.draft_model import DEFAULT_K, ModelDrafter
+from specdec_lab.generation import Verification
 from specdec_lab.grammar import Grammar, GrammarWarning
-from specdec_lab.models.base import Model
-from specdec_lab.options import Verification
-from specdec_lab.tools.bench.turns import take_turns
-from specdec_lab.tools.near_ties import compare_tokens
-from specdec_lab.trace import Run
+from specdec_lab.tools.bench.turns import compare_tokens, take_turns
 
 PROMPT = "Explain how a bicycle stays upright."
 ENDINGS = {None: "", "eos": ", finished", "stop": ", finished", "length": ", at the token limit"}

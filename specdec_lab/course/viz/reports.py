@@ -1,35 +1,97 @@
-"""Printed reports on the reader's machine, and on the speed of their runs."""
+"""Measured speed: recordings with their intervals, and the reader's own runs."""
 
-from collections.abc import Mapping, Sequence
-from statistics import mean, median
-from textwrap import fill
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
 
-from specdec_lab.models import hardware
+from specdec_lab import Run
+from specdec_lab.course.viz.drawing import Box, Drawing, Line, Text
+from specdec_lab.tools.bench.metrics import BASELINE, figures, speedup
+from specdec_lab.tools.bench.metrics import by_task as split_by_task
+from specdec_lab.tools.bench.results import Results
 from specdec_lab.tools.bench.turns import after_prefill
-from specdec_lab.tools.machine import describe_machine
-from specdec_lab.tools.plotting.style import short_name
-from specdec_lab.tools.profiles import PROFILES, Profile
+from specdec_lab.tools.plotting import GREY, INK, PALE_BLUE, Picture, short_name
 from specdec_lab.tools.tables import markdown_table
-from specdec_lab.trace import Run
+from specdec_lab.utils.files import DATA
+from specdec_lab.utils.progress import progress_bar
+
+RECORDINGS = (
+    "batches-1.7b",
+    "blocks-360m",
+    "grammars-1.7b",
+    "drafts-1.7b",
+    "sampled-1.7b",
+    "self-drafts-360m",
+    "methods-1.7b",
+    "methods-360m",
+    "other-tokenizer-1.7b",
+    "quantized-1.7b",
+)
+MIN_RUNS = 6  # for an interval. Lesson 10 repeats one load, so only the machine varies.
+BARS_X = 352
+BARS_WIDTH = 220
+LINE = 28
 
 
-def setup_report(chosen: Profile) -> None:
-    device = hardware.choose_device()
-    machine = describe_machine(device)
-    machine["free memory"] = _gigabytes(hardware.free_memory(device))
-    print(markdown_table(["setup", "on this machine"], machine.items()), end="\n\n")
+@cache
+def load_benchmark(name: str) -> Results:
+    if name not in RECORDINGS:
+        raise ValueError(f"No recording is called {name!r}. Choose from: {', '.join(RECORDINGS)}.")
+    return Results.load(DATA / f"{name}.json")
 
-    rows = [
-        [
-            f"{profile.name} *" if profile == chosen else profile.name,
-            _gigabytes(profile.download_bytes),
-            _gigabytes(profile.memory_bytes(device)),
-            ", ".join(map(short_name, profile.models)),
-        ]
-        for profile in PROFILES.values()
+
+def recorded_benchmark(
+    name: str, decoders: Sequence[str] | Mapping[str, str], by_task: bool = False
+) -> Picture:
+    """A line for each of `decoders`, which may map a label to its name in the recording."""
+    results = load_benchmark(name)
+    labels = decoders if isinstance(decoders, Mapping) else {each: each for each in decoders}
+    groups = split_by_task(results.rows) if by_task else {"": results.rows}
+    lines = {
+        f"{label}, {task}" if task else label: (rows, decoder)
+        for label, decoder in labels.items()
+        for task, rows in groups.items()
+    }
+    metrics = {label: figures(*line) for label, line in lines.items()}
+    ratios = {
+        label: speedup(*line, BASELINE, after_prefill=True, min_prompts=MIN_RUNS)
+        for label, line in lines.items()
+    }
+    unit = BARS_WIDTH / max(1.0, *(ratio.high or 0 for ratio in ratios.values() if ratio))
+
+    drawing = Drawing(84 + LINE * len(metrics))
+    for x, word in (210, "length"), (295, "rate"):
+        drawing.add(
+            Text(x, 12, "acceptance", "center", size=12), Text(x, 27, word, "center", size=12)
+        )
+    drawing.add(Text(BARS_X, 27, "speed-up after prefill, with its 95% interval", size=12))
+    for line, (label, each) in enumerate(metrics.items()):
+        ratio = ratios[label]
+        assert ratio and ratio.low and ratio.high
+        y = 54 + LINE * line
+        drawing.add(Text(10, y, label), Text(210, y, f"{each.tokens_per_pass:.2f}", "center"))
+        rate = "-" if each.acceptance is None else f"{each.acceptance:.0%}"
+        drawing.add(Text(295, y, rate, "center"))
+        drawing.add(Box(BARS_X, y - 10, unit * ratio.value, 20, PALE_BLUE))
+        drawing.add(Line([(BARS_X + unit * end, y) for end in (ratio.low, ratio.high)], INK, 2))
+        interval = f"{ratio.value:.2f}x ({ratio.low:.2f}–{ratio.high:.2f})"
+        drawing.add(Text(BARS_X + BARS_WIDTH + 12, y, interval))
+    bottom = 40 + LINE * len(metrics)
+    drawing.add(Line([(BARS_X + unit, 38), (BARS_X + unit, bottom)], GREY, dashed=True))
+
+    temperature = results.settings["sampling"]["temperature"]
+    sampling = f"temperature {temperature}" if temperature else "greedy"
+    target = short_name(results.settings["target"])
+    count = min(map(len, groups.values()))
+    sample = f"{count} runs a line" if by_task else f"on {count} prompts"
+    notes = [
+        f"A recording of {target}, {sampling}, {sample}. The dashed line is plain decoding.",
+        f"Processor: {results.machine['processor']}.",
     ]
-    print(markdown_table(["profile", "download", "memory", "models, smallest first"], rows))
-    print("* in use. Memory is an estimate for the target and the draft on this device.")
+    for line, note in enumerate(notes):
+        drawing.note(10, bottom + 14 + 17 * line, note)
+    return drawing.figure()
 
 
 def speed_table(runs: Mapping[str, Sequence[Run]]) -> dict[str, float]:
@@ -65,59 +127,8 @@ def format_acceptance_rate(run: Run) -> str:
     return "-" if run.acceptance_rate is None else f"{run.acceptance_rate:.0%}"
 
 
-def explain_race(plain: Run, speculative: Run) -> None:
-    """Say which run was faster and why, from the two traces alone."""
-    rounds = [step for step in speculative.steps if step.count("accepted", "rejected")]
-    if len(plain.steps) < 2 or not rounds:
-        print("The answer was too short for any drafting. Ask for a longer one.")
-        return
-    # Costs are in plain target passes.
-    plain_pass_seconds = median(step.seconds for step in plain.steps[1:])
-    c = median(step.draft_seconds / step.proposed for step in rounds) / plain_pass_seconds
-    draft_cost = mean(step.draft_seconds for step in rounds) / plain_pass_seconds
-    verify_cost = mean(step.target_seconds for step in rounds) / plain_pass_seconds
-    acceptance_length = Run(rounds).tokens_per_pass
-    speedup = speculative.tokens_per_second / plain.tokens_per_second
-
-    outcome = "won" if speedup > 1 else "lost"
-    print(f"Speculation {outcome}: {speedup:.2f}x the speed of plain decoding.")
-    print(f"A draft step costs c = {c:.2f} of a plain target pass. In an average round:")
-    print(
-        f"  the cost is {draft_cost + verify_cost:.2f} plain passes "
-        f"({draft_cost:.2f} drafting, {verify_cost:.2f} verification)"
-    )
-    print(
-        f"  the acceptance length is {acceptance_length:.2f} tokens "
-        f"(acceptance rate {format_acceptance_rate(speculative)})"
-    )
-    if speedup <= 1:
-        k = max(step.proposed for step in rounds)
-        print(fill(_why_it_lost(draft_cost, verify_cost, acceptance_length, k), 95))
-
-
-def _why_it_lost(draft_cost: float, verify_cost: float, acceptance_length: float, k: int) -> str:
-    if acceptance_length > draft_cost + verify_cost:
-        return (
-            "The rounds beat plain decoding, but prefill outweighed the gain. Ask for more tokens."
-        )
-    if acceptance_length < 1 + k / 4:
-        return (
-            "Too few draft tokens were accepted. Try a more predictable prompt, such as a request "
-            "for code."
-        )
-    if draft_cost > verify_cost - 1:
-        return (
-            "The draft is too expensive for this target. It needs to be many times cheaper, and it "
-            "is not when the two are close in size (the small profile), or on a GPU, when "
-            "the draft has nearly as many layers as the target. Try a larger target, or a "
-            "smaller K."
-        )
-    return (
-        "Verification is too expensive: on this processor it is compute-bound, so several tokens "
-        "in one pass cost nearly as much as several passes. Try a smaller K, and close other "
-        "programs."
-    )
-
-
-def _gigabytes(byte_count: float) -> str:
-    return f"{byte_count / 1e9:.1f} GB"
+@contextmanager
+def generation_progress(new_tokens: int) -> Iterator[SimpleNamespace]:
+    """Yield a `streamer`. `generate` gives it the prompt, and then each step's tokens."""
+    with progress_bar(1 + new_tokens, "Generating") as bar:
+        yield SimpleNamespace(put=lambda _ids: bar.update(), end=lambda: None)

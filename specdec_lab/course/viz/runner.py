@@ -7,16 +7,19 @@ thread's updates (googlecolab/colabtools#3373), so there they run inside the cli
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
-from typing import Any, ClassVar
+from time import perf_counter
+from typing import Any, ClassVar, TypeVar
 
 import ipywidgets as w
+import zmq
+from IPython.core.getipython import get_ipython
+from tornado.ioloop import IOLoop
 
-from specdec_lab.course.viz.clicks import watch_for_click
-from specdec_lab.course.viz.explorer import row
-from specdec_lab.course.viz.panel import STATUS_CLASS, Panel
-from specdec_lab.utils.interrupts import check_interrupt, interrupt_when
+from specdec_lab.course.viz.explorer import STATUS_CLASS, Panel, row
+from specdec_lab.utils.progress import check_interrupt, interrupt_when
 
 _run_lock = threading.Lock()  # concurrent runs would distort each other's timings
 
@@ -88,3 +91,68 @@ class Runner(Panel):
 def _shows_updates_from_threads() -> bool:
     """Kaggle is treated like Colab to be safe: updates from a click's handler show everywhere."""
     return "google.colab" not in sys.modules and "KAGGLE_KERNEL_RUN_TYPE" not in os.environ
+
+
+# Notice a click on a button while the kernel is still busy with an earlier one. A kernel handles
+# the browser's messages one at a time, and has no public way to look ahead. So this reads them as
+# they arrive on ipykernel's shell stream, and leaves each to be handled in its turn.
+
+
+@contextmanager
+def watch_for_click(button: Any) -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether `button` has been clicked since the block began.
+
+    In a kernel without that stream it always returns False, so only an interrupt stops the work.
+    """
+    kernel = getattr(get_ipython(), "kernel", None)
+    stream: Any = getattr(kernel, "shell_stream", None)
+    deliver = getattr(stream, "_recv_callback", None)
+    if deliver is None:
+        yield lambda: False
+        return
+
+    button_id = button.model_id.encode()
+    clicked = False
+
+    def read_and_deliver(parts: list[Any]) -> Any:
+        nonlocal clicked
+        for part in map(bytes, parts):
+            if button_id in part and b'"click"' in part:
+                clicked = True
+        return deliver(parts)
+
+    def was_clicked() -> bool:
+        # ipykernel 6 reads the stream in this thread, which is busy. Version 7 uses another.
+        if stream.io_loop is IOLoop.current(instance=False):
+            stream.flush(zmq.POLLIN)
+        return clicked
+
+    stream._recv_callback = read_and_deliver  # on_recv() is not safe from another thread
+    try:
+        yield was_clicked
+    finally:
+        stream._recv_callback = deliver
+
+
+State = TypeVar("State")
+
+FRAME_SECONDS = 0.1
+
+
+def throttle(states: Iterable[State]) -> Iterator[State]:
+    """Consume all of `states`, and yield the first, the last and about ten a second."""
+    next_frame_time = perf_counter()
+    skipped: list[State] = []  # the latest state, if it has not been shown
+    try:
+        for state in states:
+            if perf_counter() < next_frame_time:
+                skipped = [state]
+                continue
+            skipped = []
+            yield state
+            # Counted from the end of drawing, so that slow frames still leave time to decode.
+            next_frame_time = perf_counter() + FRAME_SECONDS
+    except Exception:
+        yield from skipped  # show the last state before the error
+        raise
+    yield from skipped

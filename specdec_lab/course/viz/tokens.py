@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from html import escape
 
-from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
-
-from specdec_lab.tools.plotting.style import INK, LOOKS, Picture, drawable, sheet
+from specdec_lab import ToyModel
+from specdec_lab.course.viz.drawing import CHIP_CHARACTER, CHIP_HEIGHT, WIDTH, Box, Drawing, Text
+from specdec_lab.tools.plotting import BLUE, DARK_GREY, INK, LOOKS, Picture, drawable
 from specdec_lab.trace import Kind, Run, Step, Verdict
 
 Spell = Callable[[int], str]  # a token id -> its text
-COLUMNS = 104  # characters across a figure
+LINE = 28  # of chips, in a figure
 END_OF_PASS = "| end of a pass"
 
 
@@ -80,56 +80,122 @@ def _chip_html(verdict: Verdict, text: str) -> str:
 
 def token_figure(steps: Sequence[Step], spell: Spell, title: str = "", note: str = "") -> Picture:
     """`token_html` as a figure. A short run gets a line for each pass."""
+    drawing = Drawing(0)
+    drawing.add(Text(8, 14, title))
     line_per_pass = len(steps) <= 8
-    chips: list[tuple[float, int, Kind | None, str]] = []  # x, line, kind, label
-    x = 1.0
-    line = 1
-    for number, step in enumerate(steps, 1):
+    x, y = 8.0, 30
+
+    def add_chip(label: str, kind: Kind) -> None:
+        nonlocal x, y
+        width = 6 + CHIP_CHARACTER * max(1, len(LOOKS[kind].prefix + label))
+        if x + width > WIDTH - 16:
+            x, y = 8, y + LINE
+        drawing.chip(x, y, label, kind, width)
+        x += width + 3
+
+    for number, step in enumerate(steps):
         if line_per_pass:
-            line = number
-            chips.append((1, line, None, f"pass {number}"))
-            x = 9
+            x, y = 62, y + LINE * (number > 0)
+            drawing.note(8, y + 12, f"pass {number + 1}")
         for verdict in step.verdicts:
-            text = drawable(token_label(spell(verdict.token))).strip()
-            label = (LOOKS[verdict.kind].prefix + text) or "_"
-            if x + len(label) > COLUMNS - 4 and not line_per_pass:
-                x = 1
-                line += 1
-            chips.append((x, line, verdict.kind, label))
-            x += len(label) + 1.4
-        if not line_per_pass:
-            chips.append((x, line, None, "|"))
-            x += 1.5
+            add_chip(drawable(token_label(spell(verdict.token))).strip(), verdict.kind)
+        drawing.note(x + 1, y + 12, "" if line_per_pass else "|")
+        x += 9
 
-    note_height = 0.7 if note else 0
-    figure, axes = sheet(COLUMNS, line + 2.9 + note_height, inches_per_line=0.3)
-    axes.text(1, 0.5, drawable(title), va="center", fontsize=10, parse_math=False)
-    axes.text(1, line + 3.2, drawable(note), fontsize=8, parse_math=False)
-    for x, y, kind, label in chips:
-        draw_chip(axes, x, y + 0.15, kind, label)
-
-    legend_y = line + 1.75
-    x = 1
-    for kind, look in LOOKS.items():
-        label = look.prefix + kind
-        draw_chip(axes, x, legend_y, kind, label)
-        x += len(label) + 3
-    if not line_per_pass:
-        draw_chip(axes, x, legend_y, None, END_OF_PASS)
-    return figure
+    x, y = 8, y + LINE + 14
+    for kind in LOOKS:
+        add_chip(kind, kind)
+    drawing.note(x + 8, y + 12, "" if line_per_pass else END_OF_PASS)
+    drawing.note(8, y + 38, note)
+    drawing.height = y + (50 if note else 30)
+    return drawing.figure()
 
 
-def draw_chip(
-    axes: Axes, x: float, y: float, kind: Kind | None, label: str, width: float = 0
-) -> None:
-    """One token in its box, on a sheet that is COLUMNS wide. With no `kind` there is no box."""
-    width = width or len(label) + 1
-    look = LOOKS[kind or "plain"]
-    if kind:
-        dashes = "--" if look.dashed else "-"
-        axes.add_artist(Rectangle((x, y), width, 0.75, fc=look.fill, ec=look.edge, ls=dashes))
-    if look.struck:
-        axes.plot([x + 0.3, x + width - 0.3], [y + 0.4] * 2, color=INK, linewidth=0.8)
-    weight = "bold" if look.bold else "normal"
-    font = {"family": "monospace", "size": 9, "weight": weight, "color": INK}
-    axes.text(x + width / 2, y + 0.53, label, font, ha="center", parse_math=False)
+LEFT = 116  # the width of a row's name
+PITCH = 50
+CHIP = 46
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    kind: Kind = "plain"
+
+
+def words(text: str, kind: Kind = "plain") -> list[Word]:
+    return [Word(word, kind) for word in text.split()]
+
+
+def draw_strip(drawing: Drawing, y: float, name: str, row: Sequence[Word], start: int = 0) -> None:
+    """`row`, with its first word at position `start`."""
+    drawing.add(Text(10, y + CHIP_HEIGHT / 2, name))
+    for position, word in enumerate(row, start):
+        drawing.chip(LEFT + PITCH * position, y, word.text, word.kind, CHIP)
+
+
+def middle_of(position: int) -> float:
+    return LEFT + PITCH * position + CHIP / 2
+
+
+def greedy_word(model: ToyModel, last: str) -> str:
+    return model.words[model.table[model.words.index(last)].argmax()]
+
+
+def greedy_words(model: ToyModel, last: str, count: int) -> list[Word]:
+    written = []
+    for _ in range(count):
+        last = greedy_word(model, last)
+        written.append(Word(last))
+    return written
+
+
+def verify_words(
+    model: ToyModel, last: str, draft: Sequence[Word]
+) -> tuple[list[Word], list[Word]]:
+    """The draft, marked with its verdicts, and the words that `model` emits."""
+    marked: list[Word] = []
+    for word in draft:
+        choice = greedy_word(model, last)
+        if word.text != choice:
+            discarded = [replace(later, kind="discarded") for later in draft[len(marked) + 1 :]]
+            rejected = replace(word, kind="rejected")
+            return [*marked, rejected, *discarded], [*marked, Word(choice, "corrected")]
+        marked.append(replace(word, kind="accepted"))
+        last = word.text
+    return marked, [*marked, Word(greedy_word(model, last), "bonus")]
+
+
+def quoted(row: Sequence[Word]) -> str:
+    return '"' + " ".join(word.text for word in row) + '"'
+
+
+@dataclass
+class ToyCache:
+    name: str
+    held: list[Word] = field(default_factory=list)
+    just_read: int = 0  # how many of `held` the latest passes added
+
+    def read(self, text: Sequence[Word]) -> None:
+        """Add the part of `text` that the cache lacks."""
+        self.just_read = len(text) - len(self.held)
+        self.held = [*self.held, *text[len(self.held) :]]
+
+    def roll_back(self, length: int) -> None:
+        self.held = [Word(word.text) for word in self.held[:length]]
+
+
+def draw_caches(text: Sequence[Word], caches: Sequence[ToyCache], settled: int) -> Drawing:
+    """The text above each model's cache. After the first `settled` words come draft tokens."""
+    drawing = Drawing(66 + 42 * len(caches))
+    draw_strip(drawing, 22, "tokens", text)
+    drawing.add(Box(LEFT, 17, PITCH * settled - 4, 2, DARK_GREY))
+    drawing.note(LEFT, 8, "the text", size=11)
+    for line, cache in enumerate(caches):
+        y = 66 + 42 * line
+        draw_strip(drawing, y, cache.name, cache.held)
+        if cache.just_read:
+            x = LEFT + PITCH * (len(cache.held) - cache.just_read)
+            drawing.add(Box(x, y + 26, PITCH * cache.just_read - 4, 3, BLUE))
+            drawing.add(Text(x, y + 35, "just read", colour=BLUE, size=10))
+        cache.just_read = 0
+    return drawing

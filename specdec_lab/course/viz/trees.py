@@ -1,4 +1,4 @@
-"""Lesson 08: draft trees and their attention masks."""
+"""The figures of lesson 08."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,24 +6,18 @@ from functools import lru_cache
 from statistics import mean
 from typing import Any
 
+from specdec_lab import TreeDrafter, generate
 from specdec_lab.course.viz.drawing import CHIP_HEIGHT, WIDTH, Box, Drawing, Line, Text
-from specdec_lab.course.viz.explorer import Explorer, slider
-from specdec_lab.course.viz.mask import mask_of
-from specdec_lab.course.viz.stepper import add_step_buttons
-from specdec_lab.course.viz.tokens import Spell, token_label
+from specdec_lab.course.viz.explorer import Explorer, Frame, add_step_buttons, slider, stepper
+from specdec_lab.course.viz.lookahead import mask_of
+from specdec_lab.course.viz.tokens import Spell, Word, draw_strip, middle_of, token_label, words
 from specdec_lab.draft import ROOT, Context, Draft, Drafter
-from specdec_lab.drafters.tree import TreeDrafter
-from specdec_lab.generation import generate
 from specdec_lab.models.base import Model, Output, Work
 from specdec_lab.models.prompts import Prompt
-from specdec_lab.tools.plotting.style import (
-    DARK_GREY,
-    GREEN,
-    GREY,
-    Picture,
-    Point,
-)
+from specdec_lab.tools.plotting import GREEN, GREY, Picture, Point
 from specdec_lab.trace import Kind
+
+# Draft trees and their attention masks.
 
 
 @dataclass(frozen=True)
@@ -86,13 +80,6 @@ def draft_tree(
     return drawing.figure()
 
 
-def tree_and_mask(
-    draft: Draft, root: str, spell: Spell, path: Sequence[int] | None = None, title: str = ""
-) -> Picture:
-    """A draft tree beside its tree attention mask. `path` is what was accepted."""
-    return draw_tree_and_mask(draft, root, spell, path, title).figure()
-
-
 def draw_tree_and_mask(
     draft: Draft,
     root: str,
@@ -115,7 +102,7 @@ def draw_tree_and_mask(
     _draw_mask(drawing, draft, labels, path, side=min(210, height - 80))
     if path is not None:
         legend = "Thick green: accepted.  Struck: rejected.  Dashed: never tested."
-        drawing.add(Text(10, height - 10, legend, colour=DARK_GREY, size=12))
+        drawing.note(10, height - 10, legend)
     return drawing
 
 
@@ -221,3 +208,64 @@ def outcome_of(draft: Draft, index: int, path: Sequence[int] | None) -> Kind:
     earlier_siblings = [sibling for sibling in draft.children(parent) if sibling < index]
     was_tested = parent_accepted and not any(sibling in path for sibling in earlier_siblings)
     return "rejected" if was_tested else "plain"
+
+
+# A draft tree, its attention mask and the KV cache, through one round.
+
+CACHED = words("a mat .")
+WORDS = ["dog", "cat", "sat", "sat"]  # a token is an index into this
+PARENTS = [ROOT, ROOT, 0, 1]
+DEPTHS = [1, 1, 2, 2]
+HEIGHT = 190  # of the tree and the mask
+
+
+def tree_pass_stepper() -> Explorer:
+    frames = [
+        Frame(
+            _draw(path=None, cached=None),
+            'The text ends in "the", the root of the tree. The pass gets the root and the four '
+            'draft tokens as a flat list. In the mask, each "sat" attends to its own animal only.',
+        ),
+        Frame(
+            _draw(path=None, cached=[0, 1, 2, 3]),
+            "After the pass, the cache holds all five in the order of the list. Siblings have "
+            "different slots in the cache, but the same position.",
+        ),
+        Frame(
+            _draw(path=[1], cached=[0, 1, 2, 3]),
+            'Verification is a walk. The target\'s choice after the root is "cat", which is one '
+            "of the root's children, so we step to it.",
+        ),
+        Frame(
+            _draw(path=[1, 3], cached=[0, 1, 2, 3]),
+            'Its choice after "cat" is "sat", so we step again. That node has no children, so the '
+            'choice after it, "on", is the bonus token.',
+        ),
+        Frame(
+            _draw(path=[1, 3], cached=[1, 3]),
+            "The accepted tokens were in slots 5 and 7. We keep those entries and drop the rest. "
+            "Now every slot equals its position again, and nothing had to be computed twice.",
+        ),
+    ]
+    return stepper(frames, still_frames=[1, 3, 4])
+
+
+def _draw(path: list[int] | None, cached: list[int] | None) -> Drawing:
+    """`cached` lists the nodes that are in the cache after the root. None is before the pass."""
+    draft = Draft()
+    for token, parent in enumerate(PARENTS):
+        draft.add(token, parent=parent)
+    drawing = draw_tree_and_mask(draft, "the", WORDS.__getitem__, path, height=HEIGHT)
+    drawing.height += 76
+
+    held = list(CACHED)
+    positions = list(range(len(CACHED)))
+    if cached is not None:
+        held += [Word("the"), *(Word(WORDS[i], outcome_of(draft, i, path)) for i in cached)]
+        positions += [len(CACHED), *(len(CACHED) + DEPTHS[node] for node in cached)]
+    draw_strip(drawing, HEIGHT + 6, "cache", held)
+    for y, name, numbers in (44, "slot", range(len(held))), (62, "position", positions):
+        drawing.note(10, HEIGHT + y, name)
+        for slot, number in enumerate(numbers):
+            drawing.add(Text(middle_of(slot), HEIGHT + y, str(number), "center", size=12))
+    return drawing

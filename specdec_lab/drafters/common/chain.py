@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from specdec_lab.device.outcome import download
-from specdec_lab.device.pending import PendingChain
-from specdec_lab.device.sampling import choose, distributions, probability
-from specdec_lab.device.step import draft_chain
 from specdec_lab.draft import Context, Draft
+from specdec_lab.gpu.outcome import DeviceChain, download
+from specdec_lab.gpu.sampling import choose, distributions, probability
+from specdec_lab.gpu.step import draft_chain
 from specdec_lab.models.base import Model, Request, Work
 from specdec_lab.models.cache import PENDING, Cache
 
@@ -65,7 +64,7 @@ def _draw_without_synchronising(
         return fit_vocabulary(logits, context.target.vocab_size)[None]
 
     tokens, q = yield from draft_chain(logits_after, context, k)
-    return PendingChain(tokens, q, cache, first_slot=len(context.tokens))
+    return DeviceChain(tokens, q, cache, first_slot=len(context.tokens))
 
 
 def model_logits(
@@ -86,3 +85,20 @@ def fit_vocabulary(logits: Tensor, size: int) -> Tensor:
 def readable(tokens: Sequence[int], model: Model) -> list[int]:
     """Replace the ids that `model` lacks, which a target with a padded vocabulary can emit."""
     return [token if token < model.vocab_size else 0 for token in tokens]
+
+
+def cache_for(model: Model, context: Context) -> Cache:
+    context.target.require_compatible_draft(model)
+    return new_draft_cache(model, context)
+
+
+def new_draft_cache(model: Model, context: Context) -> Cache:
+    capacity = min(len(context.tokens) + context.remaining_tokens, model.max_positions)
+    return model.new_cache_in(context.load.batch, capacity)
+
+
+def roll_back(model: Model, cache: Cache, context: Context) -> int:
+    """Forget the rejected draft tokens. Returns how many the model has positions left to draft."""
+    prefix = readable(context.tokens[:-1], model)  # the last token is run again, for its logits
+    cache.truncate(cache.shared_length(prefix))
+    return model.max_positions - len(context.tokens) + 1

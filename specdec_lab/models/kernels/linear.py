@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from specdec_lab.models.kernels.instruction_sets import has_matrix_units, has_native_bf16
-from specdec_lab.models.kernels.panels import Panels
+from specdec_lab.models.kernels.build import has_matrix_units, has_native_bf16
+from specdec_lab.models.kernels.native import Panels
 
 BATCH_INVARIANT_ROWS = 16  # loading tests every size up to this, so larger products are split
 FLOAT16_HEADROOM = 64

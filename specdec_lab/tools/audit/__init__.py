@@ -1,1 +1,344 @@
-"""`audit`: is a drafter, an acceptance rule or a whole decoder lossless? (lesson 12)"""
+"""Compare a subject's output distribution with the target's, case by case, until they differ.
+
+The subject is what is audited: a drafter, an acceptance rule or a whole decoder.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from specdec_lab.draft import Drafter, Tokens
+from specdec_lab.models.base import Model, require_model
+from specdec_lab.models.toy import ToyModel
+from specdec_lab.sampling import Sampler
+from specdec_lab.tools.audit import cases, depth, subjects
+from specdec_lab.tools.audit import depth as deep_cases
+from specdec_lab.tools.audit.cases import Case, Distribution, PinnedCase
+from specdec_lab.tools.audit.distributions import (
+    Decode,
+    NotEnumerable,
+    exact_distribution,
+    sampled_distribution,
+    seeded_global_rngs,
+)
+from specdec_lab.tools.audit.findings import Audit, Comparison
+from specdec_lab.tools.audit.subjects import RecordingDrafter, VocabularyMismatch
+from specdec_lab.utils.checks import whole_number
+from specdec_lab.utils.progress import progress_bar
+
+CONFIRMATION_RUNS = 40
+MAX_PINNED_SCRIPTS = 2000  # pinned cases are many, so none may cost much more than sampling it
+
+
+def compare(
+    kind: str, subject: Any, case: Case, samples: int, modes_tested: set[str]
+) -> Comparison:
+    """Exact if the subject's random choices can be enumerated, or else from `samples` runs.
+
+    Adds "greedy" or "sampled" to `modes_tested` if a drafter had a draft token verified.
+    """
+    counter = depth.CoverageCounter(case)
+    decode = subjects.decoder_for(kind, subject, case, modes_tested, counter.add_run)
+    expected = case.target_distribution()
+    samples_used = None
+    try:
+        try:
+            found = _confirmed_distribution(decode, case, expected)
+        except NotEnumerable:
+            counter.clear()
+            # Greedy decoding has one right text, so a single wrong one is proof.
+            samples_used = samples // 100 if case.greedy else samples
+            found = sampled_distribution(decode, case.settings, samples_used)
+    except Exception as error:  # a crash on a small input is a counter-example too
+        return Comparison.of_crash(case, expected, error)
+    coverage = counter.coverage(sampled=samples_used is not None)
+    return Comparison(case, expected, found, samples_used, coverage=coverage, runs=counter.runs)
+
+
+def _confirmed_distribution(decode: Decode, case: Case, expected: Distribution) -> Distribution:
+    """The exact distribution. If it looks biased, it must come out the same several times.
+
+    A subject's own random numbers can go unnoticed for a few runs, and would look like bias.
+    """
+    if isinstance(case, PinnedCase):
+        decode = _with_script_limit(decode)
+    found = exact_distribution(decode, case.settings)
+    if not case.greedy and Comparison(case, expected, found).differing():
+        for _ in range(1 + CONFIRMATION_RUNS // len(found)):
+            if exact_distribution(decode, case.settings) != found:
+                raise NotEnumerable
+    return found
+
+
+def _with_script_limit(decode: Decode) -> Decode:
+    """`decode`, but it raises NotEnumerable as soon as too many scripts are known to exist."""
+    known_scripts: set[tuple[int, ...]] = set()
+
+    def limited_decode(sampler: Sampler) -> Tokens:
+        text = decode(sampler)
+        for script in getattr(sampler, "untried", ()):
+            known_scripts.add(tuple(option for option, _ in script))
+        if len(known_scripts) > MAX_PINNED_SCRIPTS:
+            raise NotEnumerable
+        return text
+
+    return limited_decode
+
+
+FRESH_RUNS = 200  # that an unused drafter must survive, for its state to be blamed for an error
+MAX_CHEAP_RUNS = 200  # a subject that needs more for a pinned case is not swept again with filters
+
+
+class Search:
+    def __init__(self, kind: str, subject: Any, samples: int, on_case: Callable[[], Any]) -> None:
+        self.kind = kind
+        self.subject = subject
+        self.samples = samples
+        self.on_case = on_case
+        self.comparisons: list[Comparison] = []
+        self.modes_tested: set[str] = set()  # "greedy", "sampled": a draft token was verified in it
+        self.vocabulary_mismatch: str | None = None  # how a drafter's ids or q did not fit a case
+        self.keeps_state = False  # did a drafter fail only because of its earlier cases?
+        self._unused = subject.snapshot() if isinstance(subject, Drafter) else None
+        self._depth_drafted: dict[bool, int] = {}  # by whether decoding is greedy
+
+    @property
+    def failed(self) -> bool:
+        """Has a counter-example been found?"""
+        return bool(self.comparisons and self.comparisons[-1].differing())
+
+    @property
+    def stopped(self) -> bool:
+        return self.failed or bool(self.vocabulary_mismatch)
+
+    def try_cases(self, new_cases: Iterable[Case]) -> list[Comparison]:
+        """Stops at the first counter-example. Returns the new comparisons."""
+        first_new = len(self.comparisons)
+        for case in new_cases:
+            if self.failed:
+                break
+            comparison = compare(self.kind, self.subject, case, self.samples, self.modes_tested)
+            mismatch = None
+            if comparison.error and self.kind == "drafter":
+                self._blame_state(case)
+                mismatch = subjects.vocabulary_mismatch(self.subject, case, self.samples)
+            if mismatch:  # go on, since a case with a larger vocabulary may still fit
+                self.vocabulary_mismatch = self.vocabulary_mismatch or mismatch
+            else:
+                self.comparisons.append(comparison)
+            self.on_case()
+        return self.comparisons[first_new:]
+
+    def try_deep_cases(self, custom_case: Case | None) -> None:
+        """Sampled, and then greedy, since a subject may draft to another depth in each."""
+        for settings in cases.SAMPLED, cases.GREEDY:
+            if self.stopped:
+                return
+            base = deep_cases.base_case(custom_case, settings)
+            try:
+                plan = depth.plan_for(self.kind, self.subject, base)
+            except depth.ProbeFailed as failure:
+                self.record_error(failure.case, failure.__cause__ or failure)
+                return
+            self._depth_drafted[base.greedy] = plan.depth_drafted
+            self._try_plan(base, plan, on_toys=custom_case is None)
+
+    def record_error(self, case: Case, error: BaseException) -> None:
+        self._blame_state(case)
+        if isinstance(error, VocabularyMismatch):
+            self.vocabulary_mismatch = str(error)
+        else:
+            self.comparisons.append(Comparison.of_crash(case, {}, error))
+
+    def _blame_state(self, case: Case) -> None:
+        """After an error: would the drafter have passed this case, had it seen no other?"""
+        if self._unused and not self.vocabulary_mismatch:
+            with suppress(Exception):
+                for seed in range(FRESH_RUNS):
+                    sampler = Sampler(**case.settings, seed=seed)
+                    subjects.run_drafter(self._unused.snapshot(), case, sampler)
+                self.keeps_state = True
+
+    def depths(self) -> tuple[int | None, int | None]:
+        """The depth covered and the depth drafted, or None if the deep cases were not finished.
+
+        If greedy or sampled decoding was not covered as deep as it drafts, the lesser one counts.
+        """
+        if self.stopped or not self._depth_drafted:
+            return None, None
+        drafted = self._depth_drafted
+        covered = {greedy: self._depth_covered(greedy) for greedy in drafted}
+        deepest = max(*drafted.values(), *covered.values())
+        incomplete = [covered[greedy] for greedy in drafted if covered[greedy] < drafted[greedy]]
+        return min(incomplete, default=deepest), deepest
+
+    def _try_plan(self, base: Case, plan: depth.DepthPlan, on_toys: bool) -> None:
+        first_sweep = self._try_sweep(deep_cases.sweep(base, plan), plan)
+        is_cheap = all(
+            comparison.samples is None and comparison.runs <= MAX_CHEAP_RUNS
+            for comparison in first_sweep
+        )
+        is_covered = self._depth_covered(base.greedy) >= plan.depth_drafted
+        if on_toys and (is_cheap or not is_covered):
+            self._try_sweep(deep_cases.confident_cases(base, plan), plan)
+        if on_toys and base.greedy:
+            self.try_cases(deep_cases.unpinned_greedy_cases(plan))
+        if is_cheap and not base.greedy:
+            self.try_cases(deep_cases.filtered_cases(base, plan))
+            self.try_cases(deep_cases.shortened_cases(base, plan))
+
+    def _try_sweep(self, sweep: Iterable[PinnedCase], plan: depth.DepthPlan) -> list[Comparison]:
+        """Sampling is slow, so stop at the first depth that most of the samples do not reach."""
+        comparisons = []
+        for case in sweep:
+            for comparison in self.try_cases([case]):
+                comparisons.append(comparison)
+                is_unreached = comparison.samples and comparison.coverage == depth.Coverage()
+                if is_unreached and min(case.free) >= plan.start:
+                    return comparisons
+        return comparisons
+
+    def _depth_covered(self, greedy: bool) -> int:
+        coverage = depth.Coverage()
+        for comparison in self.comparisons:
+            if comparison.case.greedy == greedy:
+                coverage |= comparison.coverage
+        return coverage.depth
+
+
+MAX_VOCAB_SIZE = 8
+LONG_RUN = 600  # tokens, to measure a drafter's acceptance rate
+RULE_TRIALS = 1000  # draft tokens, to measure a rule's
+
+
+def audit(
+    drafter: Drafter | Callable[[Model, Model], Drafter] | None = None,
+    *,
+    rule: Callable[..., int] | None = None,
+    decoder: Callable[..., Iterable[int]] | None = None,
+    target: Model | None = None,
+    draft: Model | None = None,
+    samples: int = 2000,
+) -> Audit:
+    """Say whether one of these is lossless, and if it is not, show the smallest case found.
+
+    `drafter` is a Drafter, or a function `(target, draft)` that makes one for two toy models.
+    `rule(p, q, draft_token, sampler)` returns the token to emit. p and q are (vocab,), and the
+    draft token was drawn from q.
+    `decoder(target, draft, prompt, count, sampler)` returns up to `count` new tokens.
+
+    The answer is exact if all randomness comes from `sampler.pick` and `sampler.toss`. Otherwise
+    each case is run `samples` times. `target` and `draft` replace the toys with your tiny models.
+
+    The cases are sized to the depth that the subject drafts. If they cannot reach that depth, or
+    the samples are too few, or a drafter's ids do not fit, the result is inconclusive, and false.
+    """
+    arguments = {"drafter": drafter, "rule": rule, "decoder": decoder}
+    given = [(kind, subject) for kind, subject in arguments.items() if subject is not None]
+    if len(given) != 1:
+        raise TypeError("Give audit exactly one of drafter, rule and decoder.")
+    kind, subject = given[0]
+    subjects.require_callable(kind, subject)
+    samples = whole_number("samples", samples, minimum=100)
+    small_cases = list(_small_cases(kind, target, draft))
+    if isinstance(subject, Drafter):
+        subjects.require_start(subject, small_cases[0])
+    custom_case = small_cases[-1] if target else None  # it carries the caller's models
+
+    with seeded_global_rngs(), progress_bar(len(small_cases), "Auditing", delay=2) as progress:
+
+        def count_case() -> None:
+            if progress.n >= len(small_cases):  # the number of deep cases is not known beforehand
+                progress.set_description("Auditing deeper drafts", refresh=False)
+                progress.total = 2 * progress.n
+            progress.update()
+
+        search = Search(kind, subject, samples, count_case)
+        search.try_cases(small_cases)
+        if kind != "rule":
+            search.try_deep_cases(custom_case)
+        acceptance, twin_acceptance = _acceptance_rates(search, custom_case)
+
+    if kind == "drafter" and not search.stopped:
+        _require_draft_tokens(search.modes_tested, drafts_when_sampling=acceptance is not None)
+    depth_covered, depth_drafted = search.depths()
+    return Audit(
+        search.comparisons,
+        acceptance,
+        twin_acceptance,
+        depth_covered,
+        depth_drafted,
+        search.vocabulary_mismatch,
+        subject_kind=kind,
+        keeps_state=search.keeps_state,
+    )
+
+
+def _small_cases(kind: str, target: Model | None, draft: Model | None) -> Iterable[Case]:
+    undrafted_tokens = 1 if kind == "drafter" else 0  # the loop's prefill emits one, with no draft
+    if target is None and draft is None:
+        return cases.rule_cases() if kind == "rule" else cases.text_cases(undrafted_tokens)
+    if kind == "rule" or target is None:
+        raise ValueError("target= is for a drafter or a decoder, not a rule, and draft= needs it.")
+    draft = target if draft is None else draft
+    require_model("target", target)
+    require_model("draft", draft)
+    if target.vocab_size > MAX_VOCAB_SIZE:
+        raise ValueError(
+            f"{target.name} has {target.vocab_size} tokens, too many to enumerate every text. Use "
+            f"a toy or a random model with at most {MAX_VOCAB_SIZE}."
+        )
+    if target.dtype.itemsize < 4:
+        raise ValueError(f'Rounding in {target.dtype} looks like bias. Load with dtype="float32".')
+    return cases.custom_cases(target, draft, undrafted_tokens)
+
+
+def _require_draft_tokens(modes_tested: set[str], drafts_when_sampling: bool) -> None:
+    """Greedy cases are enough only for a drafter that never drafts under sampling."""
+    if "sampled" in modes_tested or ("greedy" in modes_tested and not drafts_when_sampling):
+        return
+    raise ValueError(
+        "The drafter proposed no draft token in the small cases, so they tested nothing. Let it "
+        "draft in a short text, or pass a tiny target= on which it does."
+    )
+
+
+def _acceptance_rates(
+    search: Search, custom_case: Case | None
+) -> tuple[float | None, float | None]:
+    """With an imperfect draft, and with the target as its own draft (a twin).
+
+    An error in these long runs is recorded as a counter-example.
+    """
+    if search.kind == "decoder" or search.vocabulary_mismatch or search.comparisons[-1].error:
+        return None, None
+    case = _long_sampled_case(custom_case)
+    twin_case = replace(case, draft=case.target)
+    try:
+        acceptance = _acceptance_rate(search.kind, search.subject, case)
+        twin_acceptance = _acceptance_rate(search.kind, search.subject, twin_case)
+    except Exception as error:
+        if not search.failed:
+            search.record_error(case, error)
+        return None, None
+    return acceptance, twin_acceptance
+
+
+def _long_sampled_case(case: Case | None) -> Case:
+    """On the models of `case`, or else on toys."""
+    if case is None:
+        p = cases.random_table(4, order=2, seed=0)
+        q = (p + cases.random_table(4, order=2, seed=1)) / 2
+        case = Case(ToyModel(p), ToyModel(q), prompt=(0, 1), length=0)
+    length = min(LONG_RUN, case.target.max_positions - len(case.prompt))
+    return replace(case, length=length, settings=cases.SAMPLED)
+
+
+def _acceptance_rate(kind: str, subject: Any, case: Case) -> float | None:
+    if kind == "rule":
+        samplers = (Sampler(temperature=1, seed=seed) for seed in range(RULE_TRIALS))
+        trials = [subjects.run_rule(subject, case, sampler) for sampler in samplers]
+        return sum(draft_token == emitted for draft_token, emitted in trials) / RULE_TRIALS
+    drafter = RecordingDrafter(subjects.drafter_for(subject, case))  # raises VocabularyMismatch
+    return subjects.run_drafter(drafter, case, Sampler(temperature=1, seed=0)).acceptance_rate

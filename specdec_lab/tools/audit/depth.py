@@ -1,14 +1,14 @@
-"""Measure how deep a subject drafts, and find a text on which all of such a draft is accepted."""
+"""Deep drafts: how deep a subject goes, the cases that reach there, and what they cover."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specdec_lab.draft import Tokens
-from specdec_lab.tools.audit import subjects
-from specdec_lab.tools.audit.cases import Case
-from specdec_lab.tools.audit.pinning import PinnedCase, pin_case
-from specdec_lab.tools.audit.steps import Proposal
+from specdec_lab.tools.audit import cases, subjects
+from specdec_lab.tools.audit.cases import FILLER, Case, PinnedCase, Settings, pin_case
+from specdec_lab.tools.audit.subjects import Proposal, StepOutcome
 
 MAX_DEPTH = 32  # the cost of testing a draft grows with the square of its depth
 MAX_END = 100  # the tested step must end by this token, since each run decodes all that precedes it
@@ -25,7 +25,7 @@ class ProbeFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Plan:
+class DepthPlan:
     """Where a subject's deepest draft can be tested."""
 
     depth_drafted: int  # the greatest depth seen
@@ -35,7 +35,7 @@ class Plan:
     start: int = 0  # how many new tokens come before the deepest draft
 
 
-def plan_for(kind: str, subject: Any, base: Case) -> Plan:
+def plan_for(kind: str, subject: Any, base: Case) -> DepthPlan:
     """`base` has the models, prompt and settings, and the longest token budget to try."""
     depth_drafted = 0
     testable: list[tuple[Proposal, Tokens]] = []  # each with the text before it
@@ -47,7 +47,7 @@ def plan_for(kind: str, subject: Any, base: Case) -> Plan:
             if proposal.start + proposal.depth < MAX_END:
                 testable.append((proposal, output[: proposal.start]))
     if not testable or (kind == "drafter" and not depth_drafted):
-        return Plan(depth_drafted)
+        return DepthPlan(depth_drafted)
 
     # On a tie `max` takes the first, which is from the pinned probe if that drafts as deep.
     deepest, prefix = max(testable, key=lambda pair: pair[0].depth)
@@ -59,7 +59,7 @@ def plan_for(kind: str, subject: Any, base: Case) -> Plan:
     length = _token_budget(kind, subject, base, text, deepest.depth, end)
     # At most the deepest draft, the token before it and the bonus token.
     indices = range(max(0, end - MAX_DEPTH - 2), end)
-    return Plan(depth_drafted, text, length, indices, deepest.start)
+    return DepthPlan(depth_drafted, text, length, indices, deepest.start)
 
 
 def _probes(base: Case) -> Iterator[PinnedCase]:
@@ -88,3 +88,117 @@ def _run_probe(kind: str, subject: Any, case: PinnedCase) -> tuple[Tokens, list[
         return subjects.proposals_in(kind, subject, case)
     except Exception as error:
         raise ProbeFailed(case) from error
+
+
+PROBE_LENGTH = 200  # tokens in the runs that measure the depth
+PROMPT_LENGTH = 8  # long enough for prompt lookup to draft from its match
+SMALL_DEPTH = 2  # the small cases already test drafts this deep
+CONFIDENT_PAIR = ([0.6, 0.3, 0.1], [0.9, 0.06, 0.04])  # p and q
+TOP_K_WITH_PENALTY = {"temperature": 0.7, "top_k": 2, "repetition_penalty": 2.0}
+NUCLEUS = {"temperature": 1.0, "top_p": 0.75}
+
+
+def base_case(custom_case: Case | None, settings: Settings) -> Case:
+    """The long case that the others are derived from: on the caller's models, or else on toys."""
+    if custom_case:
+        target, draft = custom_case.target, custom_case.draft
+    else:
+        target, draft = cases.toy_models(*cases.PAIRS[1])
+    max_positions = min(target.max_positions, draft.max_positions)
+    prompt_length = max(1, min(PROMPT_LENGTH, max_positions // 4))
+    length = min(PROBE_LENGTH, max_positions - prompt_length)
+    return Case(target, draft, (FILLER,) * prompt_length, length, settings)
+
+
+def sweep(
+    base: Case, plan: DepthPlan, free_tokens: int = 1, end_token: int | None = None
+) -> Iterator[PinnedCase]:
+    """A case for each index in the plan, in which the `free_tokens` that end there are free."""
+    case = replace(base, length=plan.length)
+    for index in plan.indices:
+        first_free = max(0, index + 1 - free_tokens)
+        yield pin_case(case, plan.text, range(first_free, index + 1), end_token)
+
+
+def confident_cases(base: Case, plan: DepthPlan) -> Iterator[PinnedCase]:
+    """On toys with a peaked q, for subjects that stop drafting below a confidence threshold.
+
+    They also have an end token, if the pinned text leaves a token unused.
+    """
+    target, draft = cases.toy_models(*CONFIDENT_PAIR)
+    unused_tokens = set(range(target.vocab_size)) - {FILLER, *plan.text}
+    end_token = min(unused_tokens, default=None)
+    return sweep(replace(base, target=target, draft=draft), plan, end_token=end_token)
+
+
+def filtered_cases(base: Case, plan: DepthPlan) -> Iterator[Case]:
+    # Two tokens are free, so that the penalty on the second depends on the first.
+    yield from sweep(replace(base, settings=TOP_K_WITH_PENALTY), plan, free_tokens=2)
+    yield from sweep(replace(base, settings=NUCLEUS), plan)
+
+
+def shortened_cases(base: Case, plan: DepthPlan) -> Iterator[Case]:
+    """The token budget cuts the deepest draft to each lesser depth, and its bonus token is free."""
+    for bonus_index in range(plan.start + SMALL_DEPTH + 1, plan.indices.stop - 1):
+        yield pin_case(replace(base, length=bonus_index + 1), plan.text, [bonus_index])
+
+
+def unpinned_greedy_cases(plan: DepthPlan) -> Iterator[Case]:
+    """On toys. Pinned logits ignore the context, so only these runs reveal a wrong context."""
+    if plan.length > cases.GREEDY_LENGTH:
+        yield from cases.greedy_cases(plan.length)
+
+
+# A bias at some depth is diluted by the runs that never get there. So with sampling, a depth
+# counts as covered only if this fraction of the runs reach it.
+MIN_SAMPLED_FRACTION = 0.5
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The depths that were reached at a position that is not pinned."""
+
+    verified: frozenset[int] = frozenset()  # a draft token at this depth was accepted or rejected
+    bonus: frozenset[int] = frozenset()  # a bonus token followed this many accepted tokens
+
+    def __or__(self, other: "Coverage") -> "Coverage":
+        return Coverage(self.verified | other.verified, self.bonus | other.bonus)
+
+    @property
+    def depth(self) -> int:
+        """The depth of the deepest draft that was tested at every token and at its bonus token."""
+        complete = [depth for depth in self.bonus if self.verified.issuperset(range(1, depth + 1))]
+        return max(complete, default=0)
+
+
+class CoverageCounter:
+    """Counts the runs of one case, and how many of them reached each depth."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.clear()
+
+    def clear(self) -> None:
+        self.runs = 0
+        self._verified: Counter[int] = Counter()
+        self._bonus: Counter[int] = Counter()
+
+    def add_run(self, steps: Iterable[StepOutcome]) -> None:
+        verified: set[int] = set()
+        bonus: set[int] = set()
+        for step in steps:
+            for offset in range(step.accepted + step.rejected):
+                if self.case.is_free(step.start + offset):
+                    verified.add(offset + 1)
+            if not step.rejected and self.case.is_free(step.start + step.accepted):
+                bonus.add(step.accepted)
+        self.runs += 1
+        self._verified.update(verified)
+        self._bonus.update(bonus)
+
+    def coverage(self, sampled: bool) -> Coverage:
+        min_runs = MIN_SAMPLED_FRACTION * self.runs if sampled else 1
+        return Coverage(
+            frozenset(depth for depth, runs in self._verified.items() if runs >= min_runs),
+            frozenset(depth for depth, runs in self._bonus.items() if runs >= min_runs),
+        )

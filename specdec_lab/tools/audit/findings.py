@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 from specdec_lab.draft import Tokens
 from specdec_lab.models.base import Model
 from specdec_lab.models.toy import ToyModel
-from specdec_lab.tools.audit.cases import Case, Distribution
-from specdec_lab.tools.audit.coverage import Coverage
-from specdec_lab.tools.audit.depth import MAX_DEPTH, MAX_END
-from specdec_lab.tools.audit.pinning import PinnedCase
+from specdec_lab.tools.audit.cases import Case, Distribution, PinnedCase
+from specdec_lab.tools.audit.depth import MAX_DEPTH, MAX_END, Coverage
 
 if TYPE_CHECKING:
-    from specdec_lab.tools.plotting.style import Picture
+    from specdec_lab.tools.plotting import Picture
+
 
 TOLERANCE = 1e-5  # for rounding, since logits are float32
 FALSE_POSITIVE_RATE = 1e-6  # the probability that a correct decoder fails one sampled comparison
@@ -146,7 +145,7 @@ class Audit:
 
     def picture(self) -> "Picture":
         """The counter-example's two distributions, or else those of the case with most texts."""
-        from specdec_lab.tools.audit.figure import bias  # matplotlib takes a second to import
+        from specdec_lab.tools.plotting import bars  # matplotlib is slow to import
 
         if not self.comparisons:
             raise ValueError(f"There is nothing to draw, since no case could be run.\n{self}")
@@ -154,7 +153,14 @@ class Audit:
         if shown is None or not shown.expected:
             shown = max(self.comparisons, key=lambda comparison: len(comparison.expected))
         expected, found = shown.differing() or (shown.expected, shown.found)
-        return bias(expected, found)
+        texts, total_variation = most_biased_texts(expected, found)
+        series = {
+            "target distribution": [expected.get(text, 0) for text in texts],
+            "output distribution": [found.get(text, 0) for text in texts],
+        }
+        of_all = f"{len(texts)} of {len({*expected, *found})} outputs"
+        labels = ["".join(map(str, text)) or "none" for text in texts]
+        return bars(labels, series, f"Total variation distance {total_variation:.3f} ({of_all})")
 
     def __repr__(self) -> str:
         lines = self._conclusion()
@@ -295,3 +301,19 @@ def _describe_largest_excess(expected: Distribution, found: Distribution) -> str
         f"The output begins {list(prefix)} with probability {found.get(prefix, 0):.4g}, "
         f"but the target's probability is {expected.get(prefix, 0):.4g}."
     )
+
+
+MAX_TEXTS = 14
+
+
+def most_biased_texts(expected: Distribution, found: Distribution) -> tuple[list[Tokens], float]:
+    """As many as a figure has room for, and the total variation distance over all texts."""
+
+    def error(text: Tokens) -> float:
+        return abs(found.get(text, 0) - expected.get(text, 0))
+
+    all_texts = sorted({*expected, *found})
+    total_variation = sum(map(error, all_texts)) / 2
+    # The texts with the largest errors are shown, and among equal errors the most probable.
+    ranked = sorted(all_texts, key=lambda text: (-round(error(text), 4), -expected.get(text, 0)))
+    return sorted(ranked[:MAX_TEXTS]), total_variation

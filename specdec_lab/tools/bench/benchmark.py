@@ -1,21 +1,41 @@
 """`benchmark`: what `specdec-lab bench` does, for models and drafters that are already made."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tqdm.auto import tqdm
+
 from specdec_lab.draft import Drafter
+from specdec_lab.heads.formats import methods_served
+from specdec_lab.methods import make_drafter
 from specdec_lab.models.base import Model, require_model
-from specdec_lab.tools.bench.answer import Row
-from specdec_lab.tools.bench.contenders import ours
-from specdec_lab.tools.bench.metrics import BASELINE, Figures, decoder_names, figures
-from specdec_lab.tools.bench.prompts import COURSE, PromptSource, choose, from_source
+from specdec_lab.tools.bench.metrics import (
+    BASELINE,
+    Answer,
+    Contender,
+    Figures,
+    Row,
+    decoder_names,
+    figures,
+)
 from specdec_lab.tools.bench.report import summary
-from specdec_lab.tools.bench.run import encode_prompts, interleave
+from specdec_lab.tools.bench.turns import take_turns
+from specdec_lab.tools.options import OwnDrafter, is_own_drafter
+from specdec_lab.tools.profiles import peak_memory, reset_peak_memory
+from specdec_lab.tools.prompts import (
+    COURSE,
+    Prompts,
+    PromptSource,
+    choose,
+    from_source,
+    read_prompts,
+)
 from specdec_lab.utils.checks import whole_number
 
 if TYPE_CHECKING:
-    from specdec_lab.tools.plotting.style import Picture
+    from specdec_lab.tools.plotting import Picture
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +50,7 @@ class Benchmark:
         return figures(self.rows, name, self.greedy)
 
     def picture(self) -> "Picture":
-        from specdec_lab.tools.bench.figure import speedup_figure  # matplotlib is slow to import
+        from specdec_lab.tools.bench.figure import speedup_figure
 
         return speedup_figure(self.rows)
 
@@ -70,3 +90,120 @@ def benchmark(
     contender = ours(target, {BASELINE: None, **copies}, **{"seed": 0} | options)
     rows = list(interleave([contender], encoded, max_new_tokens))
     return Benchmark(rows, greedy=not options.get("temperature"))
+
+
+def make_drafters(
+    methods: Sequence[str],
+    target: Model,
+    drafts: Sequence[Model],
+    draft_lengths: Sequence[int],
+    weights: Mapping[str, str],
+) -> dict[str, Drafter]:
+    """The drafters to time, by their names in the report.
+
+    "draft" gives one for each draft length, and "hierarchical" one for each number of draft
+    models. Beside "eagle3" or "mtp", "auto" is also run with that head. The other methods keep
+    their default options.
+    """
+    drafters: dict[str, Drafter] = {}
+    for method in methods:
+        make = partial(make_drafter, method, target, drafts=drafts)
+        if is_own_drafter(method):
+            drafters[method] = OwnDrafter.named(method).build(target, drafts)
+        elif method == "draft":
+            for k in draft_lengths:
+                drafters[f"draft, K={k}"] = make(k=k)
+        elif method == "hierarchical":
+            drafters["ngram > draft"] = make(drafts=drafts[:1])
+            if len(drafts) > 1:
+                drafters["draft > middle"] = make()
+        elif method not in weights:
+            drafters[method] = make()
+        elif method == "self":
+            drafters[method] = make(adapter=weights[method])
+        else:
+            drafters[method] = make(weights=weights[method])
+    for method in "eagle3", "mtp":
+        if {method, "auto"} <= drafters.keys():
+            drafters[f"auto, {method}"] = make_drafter("auto", target, head=drafters[method])
+    return drafters
+
+
+def weights_by_method(paths: Sequence[str], methods: Sequence[str]) -> dict[str, str]:
+    """Match each file from `specdec-lab train`, or published head, to its method."""
+    weights: dict[str, str] = {}
+    for path in paths:
+        served = methods_served(path)
+        wanted = [method for method in served if method in methods]
+        if not wanted or weights.keys() & wanted:
+            raise ValueError(f'{path} is for "{served[0]}". Put that in --methods, with one file.')
+        weights |= dict.fromkeys(wanted, str(path))
+    return weights
+
+
+def ours(target: Model, drafters: Mapping[str, Drafter | None], **sampling: Any) -> Contender:
+    """The drafters take turns step by step, so that other load on the machine slows all alike."""
+
+    def answers(ids: list[int], max_new_tokens: int) -> dict[str, Answer]:
+        reset_peak_memory(target.device)
+        *_, runs = take_turns(
+            target,
+            ids,
+            list(drafters.values()),
+            by_tokens=True,
+            max_new_tokens=max_new_tokens,
+            **sampling,
+        )
+        peak_bytes = peak_memory(target.device)
+        return {name: Answer.of(run, peak_bytes) for name, run in zip(drafters, runs, strict=True)}
+
+    return answers
+
+
+WARM_UP_TOKENS = 8
+
+
+def course_prompts(*tasks: str) -> Prompts:
+    """(task, prompt) pairs in round-robin order, of every task unless some are named."""
+    return choose(read_prompts(COURSE), tasks)
+
+
+def encode_prompts(
+    prompts: Prompts, target: Model, max_new_tokens: int
+) -> list[tuple[str, list[int]]]:
+    encoded = []
+    for task, prompt in prompts:
+        ids = target.encode(prompt)
+        if len(ids) + max_new_tokens > target.max_positions:
+            raise ValueError(
+                f"The {task} prompt {str(prompt)[:40]!r} has {len(ids)} tokens. With "
+                f"{max_new_tokens} new ones, that exceeds the target's {target.max_positions}. "
+                "Shorten it, or ask for fewer."
+            )
+        encoded.append((task, ids))
+    return encoded
+
+
+def interleave(
+    contenders: Sequence[Contender],
+    prompts: list[tuple[str, list[int]]],
+    max_new_tokens: int,
+    done: int = 0,
+) -> Iterator[Row]:
+    """Yield a row for each prompt after the first `done`."""
+    count = len(contenders)
+    with tqdm(
+        total=count * (1 + len(prompts)), initial=count * done, desc="Warming up", leave=False
+    ) as progress:
+        _, first_ids = prompts[0]
+        for contender in contenders:
+            contender(first_ids[:WARM_UP_TOKENS], min(WARM_UP_TOKENS, max_new_tokens))
+            progress.update()
+        for number, (task, ids) in enumerate(prompts[done:], done):
+            progress.set_description(task)
+            first = number % count  # the order rotates, so that no contender always goes first
+            answers: dict[str, Answer] = {}
+            for contender in [*contenders[first:], *contenders[:first]]:
+                answers |= contender(ids, max_new_tokens)
+                progress.update()
+            yield task, answers

@@ -5,35 +5,79 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from specdec_lab.drafters import NEED_A_DRAFT
 from specdec_lab.drafters.draft_model import DEFAULT_K
-from specdec_lab.drafters.formats.published import is_published
+from specdec_lab.heads.formats.published import is_published
+from specdec_lab.methods import NEED_A_DRAFT
 from specdec_lab.models import hardware
 from specdec_lab.models.base import Model
 from specdec_lab.models.hub import locate, model_files
 from specdec_lab.models.loading import load
 from specdec_lab.models.prompts import FIXED_DATE
 from specdec_lab.models.sources import Checkpoint
-from specdec_lab.tools.bench.answer import Contender
-from specdec_lab.tools.bench.contenders import make_drafters, ours, weights_by_method
-from specdec_lab.tools.bench.metrics import BASELINE, MIN_PROMPTS
-from specdec_lab.tools.bench.peer_llama_cpp import LlamaServer
-from specdec_lab.tools.bench.peer_transformers import Weights, parse_setting, transformers_peers
-from specdec_lab.tools.bench.prompts import Prompts, from_arguments
+from specdec_lab.tools.bench.benchmark import (
+    encode_prompts,
+    interleave,
+    make_drafters,
+    ours,
+    weights_by_method,
+)
+from specdec_lab.tools.bench.metrics import BASELINE, MIN_PROMPTS, Contender
+from specdec_lab.tools.bench.peers import LlamaServer, PeerModel, parse_setting, transformers_peers
 from specdec_lab.tools.bench.report import report
 from specdec_lab.tools.bench.results import CODE, Results, begin_or_resume, figure_path
-from specdec_lab.tools.bench.run import encode_prompts, interleave
-from specdec_lab.tools.bench.settings import Settings
-from specdec_lab.tools.machine import describe_machine
-from specdec_lab.tools.own_drafter import OwnDrafter, is_own_drafter
-from specdec_lab.tools.profiles import Profile, choose_profile
-from specdec_lab.tools.sampling_options import Sampling
+from specdec_lab.tools.options import OwnDrafter, Sampling, is_own_drafter
+from specdec_lab.tools.profiles import Profile, choose_profile, describe_machine
+from specdec_lab.tools.prompts import Prompts, from_arguments
 from specdec_lab.utils.files import PACKAGE, can_write, digest, write_atomically
+
+STORED_KEYS = {  # where the results file's key is not the field's name
+    "target_device": "target device",
+    "draft_device": "draft device",
+    "prompt_count": "prompts",
+    "prompts_sha256": "prompts' SHA-256",
+    "transformers_settings": "transformers settings",
+    "transformers_dtype": "transformers dtype",
+    "llama_servers": "llama.cpp",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    target: str
+    drafts: list[str]  # from the smallest to the largest
+    methods: list[str]
+    weights: dict[str, str] | None  # a method -> its file from `specdec-lab train`
+    k: list[int]
+    target_device: str
+    draft_device: str
+    dtype: str | None
+    compiled: bool | None
+    sampling: Sampling
+    verification: str
+    max_new_tokens: int
+    prompt_count: int
+    prompts_sha256: str
+    transformers_settings: list[str]  # such as "assisted:3"
+    transformers_dtype: str | None
+    llama_servers: list[str]  # their names
+    chat_template_kwargs: dict[str, Any] | None = None
+    quantize: str | None = None
+    draft_quantize: str | None = None  # None is int8
+
+    def record(self) -> dict[str, Any]:
+        """As they are stored in the results file."""
+        stored = {STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
+        for name in "chat_template_kwargs", "quantize", "draft_quantize":
+            if not stored[name]:
+                del stored[name]
+        return stored
+
 
 # A decoder is one of our methods, or a mode of transformers' such as "assisted".
 OWN_WITH_A_DRAFT = "a class of yours that takes a draft"
@@ -217,12 +261,12 @@ def _load(name: str, device: str, settings: Settings, quantize: str | None) -> M
     )
 
 
-def _peer_weights(model: Model, settings: Settings) -> Weights:
+def _peer_weights(model: Model, settings: Settings) -> PeerModel:
     """What transformers loads in place of our `model`."""
     dtype = model.dtype
     if settings.transformers_dtype:
         dtype = hardware.parse_dtype(settings.transformers_dtype, model.device)
-    return Weights(model.name, model.device, dtype)
+    return PeerModel(model.name, model.device, dtype)
 
 
 def _require_same_engines(before: dict[str, str], now: dict[str, str], path: Path | None) -> None:
@@ -237,7 +281,7 @@ def _require_same_engines(before: dict[str, str], now: dict[str, str], path: Pat
 def _show(results: Results, path: Path | None) -> None:
     print(f"\n{report(results.rows, results.greedy)}\n")
     if path and results.finished and not figure_path(path).exists():  # it may have been edited
-        from specdec_lab.tools.bench.figure import speedup_figure  # matplotlib is slow to load
+        from specdec_lab.tools.bench.figure import speedup_figure
 
         write_atomically(figure_path(path), speedup_figure(results.rows)._repr_png_())
         print(f"Saved {path} and {figure_path(path)}.")

@@ -1,4 +1,4 @@
-"""The benchmark's figure."""
+"""The benchmark's figure. It has a file of its own, since matplotlib is slow to import."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,8 @@ from itertools import cycle
 
 from matplotlib.axes import Axes
 
-from specdec_lab.tools.bench.answer import Row
-from specdec_lab.tools.bench.metrics import BASELINE, by_task, decoder_names, speedup
-from specdec_lab.tools.plotting.style import (
+from specdec_lab.tools.bench.metrics import BASELINE, Row, by_task, decoder_names, speedup
+from specdec_lab.tools.plotting import (
     BLUE,
     GREEN,
     GREY,

@@ -2,15 +2,7 @@
 
 from collections.abc import Sequence
 
-from specdec_lab.tools.bench.answer import Row
-from specdec_lab.tools.bench.metrics import (
-    BASELINE,
-    Ratio,
-    by_task,
-    decoder_names,
-    figures,
-    speedup,
-)
+from specdec_lab.tools.bench import metrics
 from specdec_lab.tools.tables import markdown_table
 
 PEERS = ("transformers", "llama.cpp")  # how the names of their decoders begin
@@ -18,9 +10,9 @@ POSITIONS_SHOWN = 4  # of a draft; the JSON has them all
 Cells = dict[str, dict[str, str]]  # a row's name -> a column's name -> text
 
 
-def report(rows: Sequence[Row], greedy: bool = True) -> str:
+def report(rows: Sequence[metrics.Row], greedy: bool = True) -> str:
     """Each task, then all of them, so that the totals are what is left on the screen."""
-    tasks = by_task(rows)
+    tasks = metrics.by_task(rows)
     parts = []
     for task, task_rows in tasks.items():
         parts += [f"## {task}", summary(task_rows, greedy), details(task_rows)]
@@ -31,10 +23,10 @@ def report(rows: Sequence[Row], greedy: bool = True) -> str:
     return "\n\n".join(parts)
 
 
-def summary(rows: Sequence[Row], greedy: bool = True) -> str:
+def summary(rows: Sequence[metrics.Row], greedy: bool = True) -> str:
     cells: Cells = {}
-    for name in decoder_names(rows):
-        decoder = figures(rows, name)
+    for name in metrics.decoder_names(rows):
+        decoder = metrics.figures(rows, name)
         cells[name] = {
             "tokens/s": format_number(decoder.tokens_per_second),
             "speed-up": _format_ratio(decoder.speedup),
@@ -47,10 +39,10 @@ def summary(rows: Sequence[Row], greedy: bool = True) -> str:
     return table("decoder", cells)
 
 
-def details(rows: Sequence[Row]) -> str:
+def details(rows: Sequence[metrics.Row]) -> str:
     cells: Cells = {}
-    for name in decoder_names(rows):
-        decoder = figures(rows, name)
+    for name in metrics.decoder_names(rows):
+        decoder = metrics.figures(rows, name)
         rates = decoder.acceptance_by_position[:POSITIONS_SHOWN]
         peak_gigabytes = decoder.peak_bytes / 1e9 if decoder.peak_bytes else None
         cells[name] = {
@@ -64,30 +56,30 @@ def details(rows: Sequence[Row]) -> str:
     return table("decoder", cells)
 
 
-def speedups_by_task(rows: Sequence[Row], after_prefill: bool = False) -> str:
-    names = [name for name in decoder_names(rows) if name != BASELINE]
+def speedups_by_task(rows: Sequence[metrics.Row], after_prefill: bool = False) -> str:
+    names = [name for name in metrics.decoder_names(rows) if name != metrics.BASELINE]
     cells: Cells = {}
-    for task, task_rows in by_task(rows).items():
+    for task, task_rows in metrics.by_task(rows).items():
         cells[task] = {}
         for name in names:
-            ratio = speedup(task_rows, name, BASELINE, after_prefill)
+            ratio = metrics.speedup(task_rows, name, metrics.BASELINE, after_prefill)
             cells[task][name] = f"{ratio.value:.2f}x" if ratio else "-"
     return table("after prefill" if after_prefill else "speed-up by task", cells)
 
 
-def against_peers(rows: Sequence[Row]) -> list[str]:
+def against_peers(rows: Sequence[metrics.Row]) -> list[str]:
     """Our fastest decoder against each peer's fastest setting."""
 
     def rate(name: str) -> float:
-        return figures(rows, name).tokens_per_second or 0
+        return metrics.figures(rows, name).tokens_per_second or 0
 
-    names = decoder_names(rows)
+    names = metrics.decoder_names(rows)
     our_best = max((name for name in names if not name.startswith(PEERS)), key=rate)
     lines = []
     for peer in PEERS:
         if peer_names := [name for name in names if name.startswith(peer)]:
             peer_best = max(peer_names, key=rate)
-            ratio = speedup(rows, our_best, peer_best)
+            ratio = metrics.speedup(rows, our_best, peer_best)
             lines.append(f"{our_best} against {peer_best}, end to end: {_format_ratio(ratio)}")
     return lines
 
@@ -103,7 +95,7 @@ def format_number(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def _format_ratio(ratio: Ratio | None) -> str:
+def _format_ratio(ratio: metrics.Ratio | None) -> str:
     if ratio is None:
         return "-"
     interval = "" if ratio.low == ratio.high else f" ({ratio.low:.2f}-{ratio.high:.2f})"

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specdec_lab.tools.bench.answer import Answer, Row
-from specdec_lab.tools.bench.metrics import BASELINE, by_task, decoder_names, figures
+from specdec_lab.tools.bench.metrics import BASELINE, Answer, Row, by_task, decoder_names, figures
 from specdec_lab.utils.checks import whole_number
 from specdec_lab.utils.files import unique_name, write_atomically
 

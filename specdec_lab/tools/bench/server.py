@@ -3,27 +3,152 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from time import perf_counter
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from specdec_lab.models.prompts import split_request
-from specdec_lab.tools.bench.http_client import (
-    END_OF_STREAM,
-    METADATA_TIMEOUT,
-    HttpClient,
-    StatusError,
-)
-from specdec_lab.tools.sampling_options import Sampling
+from specdec_lab.tools.options import Sampling
 from specdec_lab.trace import Counts
+
+# The HTTP client with which the benchmark reaches servers. Every failure is an `OSError`. httpx2 is
+# imported only once a server is used, because `python course.py gpu` may not have it.
+
+MAX_REPLY_BYTES = 100_000_000
+MAX_ERROR_BYTES = 2000
+METADATA_TIMEOUT = 10  # seconds, for a request that generates no text
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
+END_OF_STREAM = "[DONE]"  # the last event in OpenAI's protocol
+UNKNOWN_LINE = re.compile(rb"(?m)^(?!(\xef\xbb\xbf)?(data|id|retry|event)?:)\S.*|^event: ?error")
+
+
+class StatusError(OSError):
+    """The server replied, but not with success."""
+
+    def __init__(self, status: int, body: str) -> None:
+        super().__init__(f"HTTP {status}: {body}")
+        self.status = status
+        self.body = body
+
+
+class HttpClient:
+    """A request with a `body` is a POST of JSON. Its `timeout` is in seconds, for the whole reply.
+
+    Any number of threads may share one client.
+    """
+
+    def __init__(self, root: str, api_key: str = "") -> None:
+        import httpx2
+
+        self.root = root
+        headers = {"Accept-Encoding": "identity"}  # compression would hold back the first token
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        # Each request opens its own connection, so none queues here and none is left to close.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx2.Client(
+            transport=httpx2.HTTPTransport(limits=limits, proxy=_proxy_for(root)),
+            headers=headers,
+            follow_redirects=False,  # prompts and the key go only where they were sent
+            # A load balancer's cookie would send every request to the same replica.
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+        )
+
+    def text(self, route: str, timeout: float, body: Any = None) -> str:
+        return b"".join(self._chunks(route, timeout, body)).decode(errors="replace")
+
+    def events(self, route: str, timeout: float, body: Any) -> Iterator[str]:
+        """Each server-sent event's data, as it arrives.
+
+        The reply of a server that does not stream is one event, followed by `END_OF_STREAM`.
+        """
+        import httpx2
+
+        received = bytearray()
+
+        def chunks() -> Iterator[bytes]:
+            for chunk in self._chunks(route, timeout, body):
+                received.extend(chunk)
+                yield chunk
+            yield b"\n\n"  # ends the last event, if the server did not
+
+        # `Client.sse` has no deadline, and refuses a stream whose content type is missing.
+        stream = httpx2.Response(
+            200,
+            headers={"Content-Type": "text/event-stream"},
+            content=chunks(),
+            request=httpx2.Request("POST", self.root),
+        )
+        streamed = False
+        for event in httpx2.EventSource(stream, max_event_size=None):
+            if event.event == "error":
+                raise OSError(f"the server said: {event.data}")
+            if event.data:
+                streamed = True
+                yield event.data.strip()
+        # The protocol drops a line that it does not know, and some servers report errors in one.
+        if streamed and (unknown := UNKNOWN_LINE.search(received.replace(b"\r", b"\n"))):
+            raise OSError(f"the server said: {unknown[0].decode(errors='replace')}")
+        if not streamed and received.strip():
+            yield received.decode(errors="replace")
+            yield END_OF_STREAM
+
+    def _chunks(self, route: str, timeout: float, body: Any) -> Iterator[bytes]:
+        import httpx2
+
+        method = "GET" if body is None else "POST"
+        url = f"{self.root}/{route}"
+        deadline = perf_counter() + timeout
+        try:
+            with self._client.stream(method, url, json=body, timeout=timeout) as response:
+                chunks = _within_limits(response.iter_bytes(), deadline)
+                if response.is_success:
+                    yield from chunks
+                    return
+                message = b""
+                with suppress(OSError, httpx2.HTTPError):  # the status matters more than the body
+                    while len(message) < MAX_ERROR_BYTES and (chunk := next(chunks, b"")):
+                        message += chunk
+                text = message[:MAX_ERROR_BYTES].decode(errors="replace")
+                raise StatusError(response.status_code, text)
+        except (httpx2.TimeoutException, TimeoutError) as error:
+            raise TimeoutError(f"timed out after {timeout:g} s") from error
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise OSError(str(error) or type(error).__name__) from error
+
+
+def _within_limits(chunks: Iterator[bytes], deadline: float) -> Iterator[bytes]:
+    """httpx2's own timeout starts again with every byte, so a slow trickle would never end."""
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if perf_counter() > deadline:
+            raise TimeoutError
+        if size > MAX_REPLY_BYTES:
+            raise OSError("the reply is too long")
+        yield chunk
+
+
+def _proxy_for(url: str) -> str | None:
+    """The system's proxy for this URL. A proxy cannot reach this machine's loopback address."""
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or parts.hostname in LOOPBACK_HOSTS or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
 
 API_KEY_VARIABLE = "SPECDEC_API_KEY"
 # What reading a reply raises when its JSON has an unexpected form.
-MALFORMED_REPLY = (ValueError, TypeError, AttributeError, KeyError, RecursionError)
+MALFORMED_REPLY = (ValueError, TypeError, AttributeError, KeyError, RecursionError, OverflowError)
 EVENT_KEYS = {"choices", "usage", "error", "sglext", "metrics"}  # an event has at least one
-FAILURES = ("abort", "error")  # values of finish_reason
+# The values of finish_reason with which an answer is whole. Any other is a failure.
+ENDINGS = re.compile(r"(?i)stop\w*|eos\w*|end_turn|\w*length|max_tokens|tool_calls|function_call")
 OPENAI_FIELDS = {
     "max_tokens",
     "temperature",
@@ -137,8 +262,10 @@ class Server:
                     finished |= _record_event(_parse_event(data), reply, perf_counter() - began)
             if not finished:
                 raise ValueError("the reply broke off before its end")
-            if reply.first_token_seconds is None and not reply.tokens:
+            if reply.first_token_seconds is None and reply.tokens != 1:  # the end token alone
                 raise ValueError("the reply was empty")
+            if min(reply.tokens or 0, reply.accepted or 0, reply.proposed or 0) < 0:
+                raise ValueError("the reply has a negative count")
         except (OSError, *MALFORMED_REPLY) as error:
             reply.error = self._safe_message(error)
         reply.seconds = perf_counter() - began
@@ -216,13 +343,12 @@ def _parse_event(data: str) -> dict[str, Any]:
 
 def _record_event(event: dict[str, Any], reply: Reply, seconds: float) -> bool:
     """Update `reply` from an event that arrived after `seconds`. Return whether it is the last."""
-    if event.get("error"):
-        raise ValueError(f"the server said: {event['error']}")
-    choices = event.get("choices") or [{}]
-    choice = choices[0]
-    if choice.get("finish_reason") in FAILURES:
+    choice = (event.get("choices") or [{}])[0]
+    if error := event.get("error") or choice.get("error"):
+        raise ValueError(f"the server said: {error}")
+    if not ENDINGS.fullmatch(choice.get("finish_reason") or "stop"):
         raise ValueError(f"the server gave the request up, with {choice['finish_reason']!r}")
-    delta = choice.get("delta") or {}
+    delta = choice.get("delta") or choice.get("message") or {}
     has_output = choice.get("text") or any(delta[key] for key in delta if key != "role")
     if has_output and reply.first_token_seconds is None:
         reply.first_token_seconds = seconds

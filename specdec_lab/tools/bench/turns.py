@@ -1,15 +1,20 @@
-"""Several decodings of one prompt, a step at a time, so that a busy machine slows them alike."""
+"""Time decoders in turns, a step at a time, so that a busy machine slows them alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from specdec_lab.batching import Job, schedule
 from specdec_lab.draft import Drafter, Load
+from specdec_lab.generation import GenerationOptions, prepare, stream_batch
 from specdec_lab.models.base import Model
+from specdec_lab.models.cache import common_prefix_length
+from specdec_lab.models.device import now
 from specdec_lab.models.prompts import Prompt
-from specdec_lab.options import GenerationOptions, prepare
-from specdec_lab.tools.near_ties import compare_tokens
-from specdec_lab.trace import Run
+from specdec_lab.trace import Run, Step
 from specdec_lab.utils.progress import progress_bar
 
 
@@ -89,3 +94,124 @@ def compare(
 def after_prefill(runs: Sequence[Run]) -> Run:
     """The steps of all these runs as one, without their prefills."""
     return Run([step for run in runs for step in run.steps[1:]])
+
+
+# The largest gap between two logits that rounding can explain. 16-bit logits near 20 lie 0.125
+# apart, and the layers' errors add up to several such steps.
+TOLERANCE_16_BIT = 1.0
+TOLERANCE = 0.01
+
+
+def assert_same_tokens(
+    model: Model, prompt: Sequence[int], first: Sequence[int], second: Sequence[int]
+) -> None:
+    """Pass if the outputs are equal, or diverge at a near-tie of `model`'s logits. Print which."""
+    print(compare_tokens(model, prompt, first, second))
+
+
+def compare_tokens(
+    model: Model,
+    prompt: Sequence[int],
+    first: Sequence[int],
+    second: Sequence[int],
+    constrained: bool = False,
+) -> str:
+    """Describe how the outputs compare, or raise an error if rounding cannot explain it.
+
+    If a grammar `constrained` them, the best logit may be an illegal token's, so it is ignored.
+    """
+    shared = common_prefix_length(first, second)
+    if shared == min(len(first), len(second)):
+        if len(first) != len(second):
+            raise AssertionError(f"One output has {len(first)} tokens, the other {len(second)}.")
+        return f"Identical: all {len(first)} tokens."
+
+    logits = model.score([*prompt, *first[:shared]], last=1)[0]  # (vocab,)
+    chosen_logits = logits[[first[shared], second[shared]]]
+    best_logit = chosen_logits.max() if constrained else logits.max()
+    gap = float(best_logit - chosen_logits.min())
+    divergence = (
+        f"The outputs diverge at token {shared + 1}: {model.spell(first[shared])!r} against "
+        f"{model.spell(second[shared])!r}, within {gap:.3g} of the best logit."
+    )
+    tolerance = TOLERANCE_16_BIT if model.dtype.itemsize == 2 else TOLERANCE
+    if gap > tolerance:
+        raise AssertionError(f"{divergence} That is too far for rounding, so look for a bug.")
+    return f"{divergence} That is a near-tie, which rounding decides: both are the model's text."
+
+
+SPARE_TOKENS = 32  # so that max_new_tokens cuts no sequence's draft short
+
+
+@dataclass
+class Served:
+    """What a batch of `size` sequences did after its prefill, and the time that took."""
+
+    size: int
+    tokens_per_sequence: int  # to be timed
+    steps: Iterator[tuple[int, Step]]
+    run: Run = field(default_factory=lambda: Run([]))  # the steps of all its sequences
+    seconds: float = 0.0
+
+    @property
+    def throughput(self) -> float:
+        """Tokens a second, over the whole batch."""
+        return len(self.run.tokens) / self.seconds
+
+    @property
+    def latency(self) -> float:
+        """The time per output token (TPOT) of one sequence, in seconds."""
+        return self.size / self.throughput
+
+    def fraction_done(self) -> float:
+        return min(1, len(self.run.tokens) / (self.size * self.tokens_per_sequence))
+
+    def time_next_pass(self) -> None:
+        began = now()
+        self.run.steps.extend(step for _, step in islice(self.steps, self.size))
+        self.seconds += now() - began
+
+
+def measure_load(
+    target: Model,
+    prompts: Sequence[Prompt],
+    drafters: Mapping[str, Drafter | None],
+    tokens: Mapping[int, int],
+    **options: Any,
+) -> dict[str, dict[int, Served]]:
+    """Time each drafter at each batch size. `tokens` maps a size to the tokens per sequence.
+
+    The batches take turns pass by pass, so that other load on the machine slows all alike. A GPU's
+    timings vary less and it has less memory, so it holds the KV caches of one batch size at a time.
+    """
+    served: dict[str, dict[int, Served]] = {name: {} for name in drafters}
+
+    def prefill(name: str, size: int) -> Served:
+        steps = stream_batch(
+            target,
+            list(islice(cycle(prompts), size)),
+            batch_size=size,
+            drafter=drafters[name],
+            max_new_tokens=4 * tokens[size] + SPARE_TOKENS,  # some run ahead of the average
+            eos_token_id=None,
+            **options,
+        )
+        list(islice(steps, size))
+        served[name][size] = Served(size, tokens[size], steps)
+        return served[name][size]
+
+    def measure_together(sizes: Iterable[int]) -> None:
+        cases = [(name, size) for size in sizes for name in drafters]
+        batches = [prefill(*case) for case in tqdm(cases, desc="Prefill", leave=False, delay=2)]
+        with tqdm(total=100, desc="Decoding", leave=False, delay=2) as progress:
+            while any(batch.fraction_done() < 1 for batch in batches):
+                furthest_behind = min(batches, key=Served.fraction_done)
+                furthest_behind.time_next_pass()
+                done = sum(batch.fraction_done() for batch in batches) / len(batches)
+                progress.update(int(100 * done) - progress.n)
+        for batch in batches:
+            batch.steps = iter(())  # which frees its KV caches
+
+    for sizes in [[size] for size in tokens] if target.on_device else [list(tokens)]:
+        measure_together(sizes)
+    return served

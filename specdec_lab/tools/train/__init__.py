@@ -1,1 +1,261 @@
-"""Fitting drafters to a target: the texts to learn from, one loop, and a task for each method."""
+"""`train`, the function and the command: from a target's name to a trained drafter."""
+
+import os
+import random
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from specdec_lab.heads.eagle import layers_read
+from specdec_lab.heads.eagle3 import fused_layers
+from specdec_lab.heads.network import fingerprint
+from specdec_lab.models.base import Model
+from specdec_lab.models.generic import TransformersModel
+from specdec_lab.models.llama import TunedLlama
+from specdec_lab.models.loading import load
+from specdec_lab.models.prompts import FIXED_DATE, checked_template_kwargs
+from specdec_lab.tools.profiles import SMALLEST
+from specdec_lab.tools.prompts import Prompts, PromptSource, from_source
+from specdec_lab.tools.train.corpus import (
+    NEW_TOKENS,
+    NO_STATES,
+    PROMPT_PARTS,
+    CorpusPlan,
+    TrainingText,
+    is_written_by,
+    training_prompt,
+    write_corpus,
+)
+from specdec_lab.tools.train.distil import DistilTask
+from specdec_lab.tools.train.fit_adapter import fit_adapter
+from specdec_lab.tools.train.fit_block import BlockTask
+from specdec_lab.tools.train.fit_heads import EagleTask, HeadTask, MedusaTask
+from specdec_lab.tools.train.fit_sequential import Eagle3Task, MtpTask
+from specdec_lab.tools.train.loop import fit, split
+from specdec_lab.utils.checks import whole_number
+from specdec_lab.utils.files import digest, require_new_file
+
+
+@dataclass(frozen=True)
+class Defaults:
+    prompts: int
+    epochs: int
+
+
+EXIT_LAYER = 2
+MIN_ANSWER_TOKENS = 5  # in one answer at least, of those trained on and of those held out
+MAX_PROMPT_TOKENS = 4096  # every token's hidden states are held in memory
+DEFAULTS = {
+    "self": Defaults(prompts=252, epochs=4),
+    "draft": Defaults(prompts=120, epochs=1),
+    "medusa": Defaults(prompts=624, epochs=2),
+    "eagle": Defaults(prompts=624, epochs=4),
+    "eagle3": Defaults(prompts=624, epochs=4),
+    "mtp": Defaults(prompts=624, epochs=4),
+    "dflash": Defaults(prompts=624, epochs=5),
+    "dspark": Defaults(prompts=624, epochs=5),
+}
+HEAD_TASKS: dict[str, Callable[[Model, list[TrainingText]], HeadTask]] = {
+    "medusa": MedusaTask,
+    "eagle": EagleTask,
+    "eagle3": Eagle3Task,
+    "mtp": MtpTask,
+    "dflash": BlockTask,
+    "dspark": BlockTask,
+}
+
+
+@dataclass(frozen=True)
+class Data:
+    """The prompts that the target answers: `count` of the course's templates, or else `own`."""
+
+    count: int
+    own: tuple[list[int], ...] = ()
+
+
+def train(
+    method: str,
+    target: Any,
+    out: str | os.PathLike[str],
+    *,
+    data: PromptSource | None = None,
+    prompts: int | None = None,
+    epochs: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    exit_layer: int | None = None,
+    device: str | None = None,
+    quantize: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> Path:
+    """Fit a drafter to the answers of `target`, and save it as `out`, which is returned.
+
+    `method` is "self", "draft", "medusa", "eagle", "eagle3", "mtp", "dflash" or "dspark". The last
+    two make the same file, which serves both. `target` is a model, or what `load` takes.
+    `data` is the prompts to answer, as a file or a list. `prompts` is how many of them to use.
+    """
+    if method not in DEFAULTS:
+        raise ValueError(f"Cannot train {method!r}. Choose from: {', '.join(DEFAULTS)}.")
+    if draft and method != "draft":
+        raise ValueError("--draft is for `train draft` only. Leave it out.")
+    if exit_layer and method != "self":
+        raise ValueError("--exit-layer is for `train self` only. Leave it out.")
+    out = Path(out).expanduser()
+    require_new_file(out, new_folders=True)
+    count = whole_number("prompts", DEFAULTS[method].prompts if prompts is None else prompts)
+    epochs = whole_number("epochs", DEFAULTS[method].epochs if epochs is None else epochs, 1)
+    exit_layer = whole_number("exit_layer", EXIT_LAYER if exit_layer is None else exit_layer, 1)
+    own_prompts = None if data is None else from_source(data)
+
+    if not isinstance(target, Model):
+        target = load(
+            target,
+            device=device,
+            exact=False,
+            quantize=quantize,
+            compiled=False,
+            chat_template_kwargs=FIXED_DATE | checked_template_kwargs(chat_template_kwargs),
+        )
+    elif device or quantize or chat_template_kwargs:
+        raise ValueError("This target is loaded. Give device, quantize and the like to load().")
+    chosen = Data(count) if own_prompts is None else _own_data(target, own_prompts, count)
+    if method == "self":
+        train_adapter(target, out, exit_layer, chosen, epochs)
+    elif method == "draft":
+        student = load(
+            draft or SMALLEST, device=target.device, dtype="float32", backend="transformers"
+        )
+        train_draft(target, student, out, chosen, epochs)
+    else:
+        train_heads(method, target, out, chosen, epochs)
+    return out
+
+
+def _own_data(target: Model, prompts: Prompts, count: int) -> Data:
+    """Up to `count` prompts, drawn at random. A duplicate could be held out and trained on too."""
+    distinct = list({repr(prompt): prompt for _, prompt in prompts}.values())
+    random.Random(0).shuffle(distinct)
+    longest = min(MAX_PROMPT_TOKENS, target.max_positions - NEW_TOKENS)
+    encoded = [target.encode(prompt) for prompt in distinct[:count]]
+    own = tuple(ids for ids in encoded if len(ids) <= longest)
+    print(f"Using {len(own)} of your {len(distinct)} different prompts.")
+    if len(own) < len(encoded):
+        print(f"{len(encoded) - len(own)} have over {longest} tokens, and were left out.")
+    if len(own) < 2:
+        raise ValueError("Training needs two prompts at least, and a few hundred are better.")
+    return Data(len(own), own)
+
+
+def plan_with_states(target: Model) -> CorpusPlan:
+    """One corpus, with hidden states, serves draft, medusa and eagle."""
+    return CorpusPlan(answers=4, together=12, layers=layers_read(target.layer_count))
+
+
+def plan_with_fused_states(target: Model) -> CorpusPlan:
+    """The same answers with other states, for eagle3, mtp, dflash and dspark."""
+    layers = (*fused_layers(target.layer_count), target.layer_count)
+    return replace(plan_with_states(target), layers=layers)
+
+
+def train_adapter(target: Model, out: Path, exit_layer: int, data: Data, epochs: int) -> None:
+    if not isinstance(target, TunedLlama):
+        raise ValueError(f"An adapter needs the tuned decoder, which does not run {target.name}.")
+    if exit_layer >= target.layer_count:
+        raise ValueError(f"--exit-layer must be under the target's {target.layer_count} layers.")
+    folder = _texts_folder("texts", target, data, out)
+    corpus = _corpus(target, data, folder, NO_STATES)
+    checkpoint = _checkpoint(folder, out, "self", exit_layer)
+    adapter = fit_adapter(target, corpus, exit_layer, epochs, checkpoint=checkpoint)
+    _require_still_free(out)
+    adapter.save(out)
+    _finish(checkpoint, f'make_drafter("self", target, adapter={str(out)!r})')
+
+
+def train_heads(method: str, target: Model, out: Path, data: Data, epochs: int) -> None:
+    if method in ("eagle3", "mtp", "dflash", "dspark"):
+        folder = _texts_folder("fused-states", target, data, out)
+        plan = plan_with_fused_states(target)
+    else:
+        folder = _texts_folder("states", target, data, out)
+        plan = plan_with_states(target)
+    training, held_out = split(_corpus(target, data, folder, plan))
+    task = HEAD_TASKS[method](target, training)
+    checkpoint = _checkpoint(folder, out, method)
+    fit(task, training, held_out, epochs, checkpoint)
+    _require_still_free(out)
+    task.network.save(out)
+    _finish(checkpoint, f'make_drafter("{method}", target, weights={str(out)!r})')
+
+
+def train_draft(target: Model, draft: Model, out: Path, data: Data, epochs: int) -> None:
+    assert isinstance(draft, TransformersModel)
+    task = DistilTask(target, draft)
+    folder = _texts_folder("states", target, data, out)
+    training, held_out = split(_corpus(target, data, folder, plan_with_states(target)))
+    checkpoint = _checkpoint(folder, out, "draft", draft.name)
+    fit(task, training, held_out, epochs, checkpoint)
+    _require_still_free(out)
+    task.save(out)
+    _finish(checkpoint, f'make_drafter("draft", target, drafts=[load({str(out)!r})])')
+
+
+def _corpus(target: Model, data: Data, folder: Path, plan: CorpusPlan) -> list[list[TrainingText]]:
+    if data.count < 2:
+        raise ValueError("--prompts must be 2 or more, since the first is held out.")
+    if not target.scores_trees:
+        raise ValueError(
+            f"Answers are written as the branches of a tree, and {target.name} cannot score one. "
+            "Choose a target that can: see docs/models.md."
+        )
+    print(f"Texts and checkpoints are kept in {folder}. To resume, run this again.", flush=True)
+    corpus = write_corpus(target, data.count, folder, plan, data.own)
+    tokens = sum(text.answer_length for texts in corpus for text in texts)
+    print(f"{tokens} tokens of answers")
+    for texts in split(corpus):
+        if max(text.answer_length for text in texts) < MIN_ANSWER_TOKENS:
+            raise ValueError(
+                f"The answers of {target.name} in {folder} end within {MIN_ANSWER_TOKENS - 1} "
+                "tokens, so a drafter has nothing to learn. Give more prompts that need longer "
+                "answers, and check the model's chat template and end token."
+            )
+    return corpus
+
+
+def _texts_folder(kind: str, target: Model, data: Data, out: Path) -> Path:
+    """Named after all that the texts depend on, so that they are never reused for anything else."""
+    if target.tokenizer is None:
+        raise ValueError(f"{target.name} has no tokenizer to read prompts with. Save one there.")
+    prompts = data.own or [PROMPT_PARTS, *(target.encode(training_prompt(n)) for n in range(50))]
+    ends = target.end_tokens, target.suppressed_tokens
+    folder = out.parent / f"{kind}-{digest(target.digest(), ends, *prompts)}"
+
+    # Version 1 named the folder after too little, so its texts must show whose they are.
+    weights = fingerprint(target) or [round(weight, 2) for weight in target.signature.weights]
+    options = [item for item in target.chat_template_kwargs.items() if item[0] not in FIXED_DATE]
+    earlier = out.parent / f"{kind}-{_hash(target.name, weights, *data.own, *options)}"
+    if earlier.is_dir() and not folder.exists() and is_written_by(target, earlier, data.own):
+        earlier.rename(folder)
+    return folder
+
+
+def _checkpoint(folder: Path, out: Path, method: str, *settings: object) -> Path:
+    return folder / f"checkpoint-{method}-{_hash(out.name, *settings)}.safetensors"
+
+
+def _hash(*parts: object) -> str:
+    text = " ".join(map(str, parts))
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _require_still_free(out: Path) -> None:
+    if out.exists():
+        raise ValueError(
+            f"{out} appeared during training. Move it, and run the same command again to finish "
+            "from the checkpoint."
+        )
+
+
+def _finish(checkpoint: Path, usage: str) -> None:
+    checkpoint.unlink()
+    print(f"Saved. Use it with {usage}.")

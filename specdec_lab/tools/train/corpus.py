@@ -13,8 +13,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from specdec_lab.batching import Job, schedule
-from specdec_lab.device.sampling import choose, distributions
 from specdec_lab.draft import Context
+from specdec_lab.gpu.sampling import choose, distributions
 from specdec_lab.models.base import Model, Request, Work, not_finite
 from specdec_lab.sampling import Sampler
 from specdec_lab.tools.train.loop import checksum
@@ -29,17 +29,17 @@ ROUNDING = 0.03  # how far, in all, 16 bits may move one position's probabilitie
 
 
 @dataclass(frozen=True)
-class Plan:
+class CorpusPlan:
     answers: int = 8  # to each prompt
     together: int = 1  # prompts in a batch
     layers: tuple[int, ...] = ()  # whose input to keep; computing it later would double the cost
 
 
-NO_STATES = Plan()
+NO_STATES = CorpusPlan()
 
 
 @dataclass(frozen=True)
-class Text:
+class TrainingText:
     tokens: Tensor  # (tokens,) a prompt and an answer, without the answer's last token
     likeliest: Tensor  # (answer, top) the target's likeliest tokens at each position of the answer
     target_probs: Tensor  # (answer, top) their probabilities
@@ -53,14 +53,18 @@ class Text:
 
 
 def write_corpus(
-    target: Model, prompts: int, folder: Path, plan: Plan = NO_STATES, own: Sequence[list[int]] = ()
-) -> list[list[Text]]:
+    target: Model,
+    prompts: int,
+    folder: Path,
+    plan: CorpusPlan = NO_STATES,
+    own: Sequence[list[int]] = (),
+) -> list[list[TrainingText]]:
     """The answers to each prompt. They are kept in `folder`, so an interrupted run resumes.
 
     `own` are the ids of a user's prompts, to answer in place of the course's templates.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    corpus: list[list[Text]] = []
+    corpus: list[list[TrainingText]] = []
     earlier: list[str] = []  # each prompt's first answer
     with tqdm(total=prompts, desc="Writing texts", unit="prompt", leave=False, delay=2) as progress:
         for start in range(0, prompts, plan.together):
@@ -131,9 +135,9 @@ def write_batch(
     target: Model,
     prompts: Sequence[list[int]],
     samplers: Sequence[Sampler],
-    plan: Plan,
+    plan: CorpusPlan,
     progress: bool = False,
-) -> list[list[Text]]:
+) -> list[list[TrainingText]]:
     """The answers to each prompt. Every pass serves all the unfinished answers to all of them."""
     with progress_bar(NEW_TOKENS * len(prompts), "Writing", disable=not progress) as bar:
         jobs = [
@@ -154,8 +158,8 @@ class _Branch:
 
 
 def _answer(
-    target: Model, prompt: list[int], sampler: Sampler, plan: Plan, progress: tqdm
-) -> Work[list[Text]]:
+    target: Model, prompt: list[int], sampler: Sampler, plan: CorpusPlan, progress: tqdm
+) -> Work[list[TrainingText]]:
     """A prompt's answers are branches of one tree, so they share one prefill."""
     cache = target.new_cache(len(prompt) + plan.answers * NEW_TOKENS)
     output = yield Request(target, cache, prompt, last=1, hidden_layers=plan.layers)
@@ -188,7 +192,7 @@ def _answer(
 
     states = _join_states(hidden_by_pass, plan.layers) if plan.layers else None
     return [
-        Text(
+        TrainingText(
             tokens=torch.tensor(prompt + [cache.tokens[slot] for slot in branch.slots]),
             likeliest=torch.stack(branch.likeliest),
             target_probs=torch.stack(branch.target_probs),
@@ -214,7 +218,7 @@ def _join_states(hidden_by_pass: list[dict[int, Tensor]], layers: tuple[int, ...
     return torch.cat(by_layer, -1).to("cpu", torch.bfloat16)
 
 
-def _save_texts(path: Path, texts: list[Text]) -> None:
+def _save_texts(path: Path, texts: list[TrainingText]) -> None:
     tensors = {}
     for index, text in enumerate(texts):
         tensors[f"{index}.tokens"] = text.tokens
@@ -225,7 +229,7 @@ def _save_texts(path: Path, texts: list[Text]) -> None:
     write_atomically(path, save(tensors, {"version": "2", "checksum": checksum(tensors)}))
 
 
-def _load_texts(path: Path) -> list[Text]:
+def _load_texts(path: Path) -> list[TrainingText]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata()  # version 1 has none
@@ -240,7 +244,7 @@ def _load_texts(path: Path) -> list[Text]:
         count = sum(key.endswith(".tokens") for key in stored)
         has_states = "prompt.states" in stored
         return [
-            Text(
+            TrainingText(
                 tokens=stored[f"{index}.tokens"],
                 likeliest=stored[f"{index}.likeliest"],
                 target_probs=stored[f"{index}.chances"],

@@ -7,16 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from specdec_lab.drafters.common.chain import readable
-from specdec_lab.models.base import Model
+from specdec_lab.models.base import DISTILLED, Model
 from specdec_lab.models.generic import TransformersModel
-from specdec_lab.models.signature import DISTILLED
-from specdec_lab.tools.train.corpus import Text
-from specdec_lab.tools.train.loop import Task
-from specdec_lab.tools.train.losses import match_rate
+from specdec_lab.tools.train.corpus import TrainingText
+from specdec_lab.tools.train.loop import Task, match_rate
 from specdec_lab.utils.files import new_folder
 
 
-class DistilTask(Task[Text]):
+class DistilTask(Task[TrainingText]):
     """Only the last third of the layers learn, which about halves the time and the memory."""
 
     learning_rate = 2e-4
@@ -32,7 +30,7 @@ class DistilTask(Task[Text]):
         self.network.requires_grad_(False)
         _trainable_part(draft).requires_grad_(True)
 
-    def loss(self, batch: Sequence[Text]) -> Tensor:
+    def loss(self, batch: Sequence[TrainingText]) -> Tensor:
         """Cross-entropy with the target, with its unlikely tokens lumped into one class."""
         losses = []
         for text in batch:
@@ -44,7 +42,7 @@ class DistilTask(Task[Text]):
             losses.append(-(p * q.log()).sum(-1))
         return torch.cat(losses).mean()
 
-    def agreement(self, examples: Sequence[Text]) -> list[float]:
+    def agreement(self, examples: Sequence[TrainingText]) -> list[float]:
         matches = [
             self._draft_probs(text).argmax(-1).cpu() == text.likeliest[:, 0] for text in examples
         ]
@@ -58,7 +56,7 @@ class DistilTask(Task[Text]):
             if self.draft.tokenizer is not None:
                 self.draft.tokenizer.save_pretrained(partial)
 
-    def _draft_probs(self, text: Text) -> Tensor:
+    def _draft_probs(self, text: TrainingText) -> Tensor:
         """q (answer, vocab), by teacher forcing."""
         ids = torch.tensor([readable(text.tokens.tolist(), self.draft)], device=self.draft.device)
         output = self.network(input_ids=ids, use_cache=False, logits_to_keep=text.answer_length)

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 from tqdm.auto import tqdm
 
-from specdec_lab.drafters.networks.adapter import Adapter
+from specdec_lab.heads.adapter import Adapter
 from specdec_lab.models.base import Request, sublayers_of
 from specdec_lab.models.llama import TunedLlama
-from specdec_lab.tools.train.corpus import Text
-from specdec_lab.tools.train.loop import Task, fit, split
-from specdec_lab.tools.train.losses import match_rate, sampled_cross_entropy
+from specdec_lab.tools.train.corpus import TrainingText
+from specdec_lab.tools.train.loop import Task, fit, match_rate, sampled_cross_entropy, split
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class AdapterTask(Task[Example]):
 
 def fit_adapter(
     target: TunedLlama,
-    corpus: Sequence[Sequence[Text]],
+    corpus: Sequence[Sequence[TrainingText]],
     exit_layer: int,
     epochs: int,
     report: Callable[[str], None] = tqdm.write,
@@ -76,7 +75,7 @@ def fit_adapter(
     return task.network.requires_grad_(False)
 
 
-def make_example(target: TunedLlama, text: Text, exit_layer: int) -> Example:
+def make_example(target: TunedLlama, text: TrainingText, exit_layer: int) -> Example:
     """Run the text through the layers before the exit."""
     tokens = text.tokens.tolist()
     cache = target.new_cache(len(tokens))

@@ -12,15 +12,14 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, dropout
 from torch.optim import Optimizer
 
-from specdec_lab.drafters.networks.block_network import BlockNetwork
-from specdec_lab.drafters.networks.draft_head import VocabularyHead
-from specdec_lab.drafters.networks.eagle3_network import fused_layers
+from specdec_lab.heads.block import BlockNetwork
+from specdec_lab.heads.eagle3 import fused_layers
+from specdec_lab.heads.runner import VocabularyHead
 from specdec_lab.models.base import Model
-from specdec_lab.tools.train.corpus import Text
+from specdec_lab.tools.train.corpus import TrainingText
 from specdec_lab.tools.train.fit_heads import HeadTask, LmHead, sample_of
-from specdec_lab.tools.train.initialise_block import initialise_block_network
-from specdec_lab.tools.train.losses import sampled_log_probs
-from specdec_lab.tools.train.muon import Muon
+from specdec_lab.tools.train.initialise import initialise_block_network
+from specdec_lab.tools.train.loop import Muon, sampled_log_probs
 
 DROPOUT = 0.1  # of the target's states
 SLOTS_PER_TEXT = 256
@@ -49,7 +48,7 @@ class BlockTask(HeadTask):
     learning_rate = 3e-3
     regression_weight = 10.0
 
-    def __init__(self, target: Model, texts: Sequence[Text]) -> None:
+    def __init__(self, target: Model, texts: Sequence[TrainingText]) -> None:
         super().__init__(target, lambda _: BlockNetwork.for_target(target), texts)
         self.network.cpu()  # not every device can solve equations
         with torch.no_grad():
@@ -58,7 +57,7 @@ class BlockTask(HeadTask):
             initialise_block_network(self.network, samples, embeddings, self.head.cpu())
         self.network.to(target.device)
 
-    def inputs(self, text: Text) -> Tensor:
+    def inputs(self, text: TrainingText) -> Tensor:
         """The states (tokens, layers × hidden) that the network reads."""
         by_layer = self.states(text).split(self.network.width, -1)
         stored = fused_layers(self.target.layer_count)
@@ -67,7 +66,7 @@ class BlockTask(HeadTask):
     def optimiser(self, weights: Iterable[Tensor]) -> Optimizer:
         return Muon(weights, self.weight_decay, self.compute_dtype)
 
-    def _run(self, text: Text, block_size: int, anchors: Tensor) -> Slots:
+    def _run(self, text: TrainingText, block_size: int, anchors: Tensor) -> Slots:
         network = self.network
         device = self.target.device
         states = dropout(self.inputs(text), DROPOUT, network.training)
@@ -79,13 +78,13 @@ class BlockTask(HeadTask):
         previous = anchors[:, None] + torch.arange(block_size - 1)
         return Slots(predicted, previous.clamp(max=len(states) - 1), previous < len(states))
 
-    def predict_states(self, text: Text) -> list[Tensor]:
+    def predict_states(self, text: TrainingText) -> list[Tensor]:
         if text.answer_length == 1:
             return [self.final_states(text)[:0]] * REPORTED_SLOTS
         slots = self._run(text, 1 + REPORTED_SLOTS, _anchors(text))
         return [slots.predicted[slots.in_text[:, slot], slot] for slot in range(REPORTED_SLOTS)]
 
-    def _examples(self, text: Text) -> tuple[Tensor, ...]:
+    def _examples(self, text: TrainingText) -> tuple[Tensor, ...]:
         """For some random slots: predicted states, weights, previous tokens and three labels."""
         block_size = BLOCK_SIZES[int(torch.randint(len(BLOCK_SIZES), ()))]
         anchors = _anchors(text)
@@ -104,7 +103,7 @@ class BlockTask(HeadTask):
         aligned = [label[rows[kept]] for label in labels]
         return slots.predicted[kept], weights[kept], previous_tokens, *aligned
 
-    def loss(self, batch: Sequence[Text]) -> Tensor:
+    def loss(self, batch: Sequence[TrainingText]) -> Tensor:
         network = self.network
         assert network.confidence_head is not None
         with self.autocast():
@@ -130,6 +129,6 @@ class BlockTask(HeadTask):
         return lambda states, text: head(states)
 
 
-def _anchors(text: Text) -> Tensor:
+def _anchors(text: TrainingText) -> Tensor:
     """The positions of the answer's tokens."""
     return torch.arange(len(text.tokens) - text.answer_length + 1, len(text.tokens))

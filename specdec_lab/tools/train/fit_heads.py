@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, smooth_l1_loss
 
-from specdec_lab.drafters.medusa import HEADS, MedusaHeads
-from specdec_lab.drafters.networks.draft_head import DraftHead
-from specdec_lab.drafters.networks.eagle_network import MATCH, EagleNetwork, find_matches
-from specdec_lab.drafters.networks.unroll import training_time_test_mask
-from specdec_lab.models.base import Model
-from specdec_lab.models.kernels.instruction_sets import has_native_bf16
-from specdec_lab.models.signature import Signature
-from specdec_lab.tools.train.corpus import Text
+from specdec_lab.heads.eagle import MATCH, EagleNetwork, find_matches
+from specdec_lab.heads.medusa import HEADS, MedusaHeads
+from specdec_lab.heads.runner import DraftHead
+from specdec_lab.models.base import Model, Signature
+from specdec_lab.models.kernels.build import has_native_bf16
+from specdec_lab.tools.train.corpus import TrainingText
 from specdec_lab.tools.train.initialise import Sample
-from specdec_lab.tools.train.loop import Task
-from specdec_lab.tools.train.losses import match_rate, sampled_cross_entropy
+from specdec_lab.tools.train.loop import Task, match_rate, sampled_cross_entropy
+from specdec_lab.tools.train.unroll import training_time_test_mask
 
 DEPTH_DECAY = 0.7  # of the loss, since a draft token counts only if the earlier ones are accepted
 SAMPLE_SIZE = 200  # texts, at most, from which means and scales are estimated
@@ -28,12 +26,15 @@ SAMPLE_TOKENS = 160  # from the end of each of them, for starting weights
 LmHead = Callable[[Tensor, Iterable[int]], Tensor]  # from states and the text's tokens to logits
 
 
-class HeadTask(Task[Text]):
+class HeadTask(Task[TrainingText]):
     network: Any  # it has a `width` and a `shortlist`
     regression_weight = 0.0  # of the error in the hidden state itself, beside the cross-entropy
 
     def __init__(
-        self, target: Model, network_class: Callable[[Signature], Any], texts: Sequence[Text]
+        self,
+        target: Model,
+        network_class: Callable[[Signature], Any],
+        texts: Sequence[TrainingText],
     ) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -51,13 +52,13 @@ class HeadTask(Task[Text]):
         self._scale = final_states.std(0, correction=0) + 1e-6
 
     @abstractmethod
-    def predict_states(self, text: Text) -> list[Tensor]:
+    def predict_states(self, text: TrainingText) -> list[Tensor]:
         """For each draft position, the predicted final hidden states (positions, hidden).
 
         They are for the end of the answer: each further draft position has one row fewer.
         """
 
-    def loss(self, batch: Sequence[Text]) -> Tensor:
+    def loss(self, batch: Sequence[TrainingText]) -> Tensor:
         groups = []
         for text in batch:
             labels = self.final_states(text), text.likeliest, text.target_probs
@@ -89,16 +90,16 @@ class HeadTask(Task[Text]):
             return nullcontext()
         return torch.autocast(self.target.device.type, self.compute_dtype)
 
-    def sample(self, text: Text, inputs: Tensor) -> Sample:
+    def sample(self, text: TrainingText, inputs: Tensor) -> Sample:
         """The end of a text, for the starting weights. `inputs` are what the network reads."""
         embedded = self.target.embed(text.tokens.tolist())
         parts = embedded, inputs, self.states(text)[:, -self.network.width :]
         return Sample(*(part[-SAMPLE_TOKENS:].to("cpu", copy=True) for part in parts))
 
-    def agreement(self, examples: Sequence[Text]) -> list[float]:
+    def agreement(self, examples: Sequence[TrainingText]) -> list[float]:
         head = self.lm_head()
 
-        def matches(text: Text, predicted: Tensor) -> Tensor:
+        def matches(text: TrainingText, predicted: Tensor) -> Tensor:
             draft_tokens = head(predicted, text.tokens.tolist()).argmax(-1).cpu()
             return draft_tokens == _last_rows(text.likeliest, len(predicted))[:, 0]
 
@@ -111,11 +112,11 @@ class HeadTask(Task[Text]):
     def lm_head(self) -> LmHead:
         return DraftHead(self.target, self.network.shortlist)
 
-    def states(self, text: Text) -> Tensor:
+    def states(self, text: TrainingText) -> Tensor:
         """The target's hidden states (tokens, layers × hidden)."""
         return torch.cat(text.states).to(self.target.device, torch.float32)
 
-    def final_states(self, text: Text) -> Tensor:
+    def final_states(self, text: TrainingText) -> Tensor:
         """The input (answer, hidden) of the target's LM head, at each position of the answer."""
         last_layer = torch.cat([part[:, -self.network.width :] for part in text.states])
         return last_layer[-text.answer_length :].to(self.target.device, torch.float32)
@@ -124,11 +125,11 @@ class HeadTask(Task[Text]):
 class MedusaTask(HeadTask):
     network: MedusaHeads
 
-    def __init__(self, target: Model, texts: Sequence[Text]) -> None:
+    def __init__(self, target: Model, texts: Sequence[TrainingText]) -> None:
         super().__init__(target, MedusaHeads, texts)
         self.network.standard.fit(torch.cat([self.final_states(text) for text in sample_of(texts)]))
 
-    def predict_states(self, text: Text) -> list[Tensor]:
+    def predict_states(self, text: TrainingText) -> list[Tensor]:
         predicted = self.network(self.final_states(text))  # (answer, heads, hidden)
         # Head i looks i + 1 positions ahead, so its last i + 1 predictions have no label.
         return [predicted[: -(head + 1), head] for head in range(HEADS)]
@@ -142,7 +143,7 @@ class EagleTask(HeadTask):
     learning_rate = 8e-4
     regression_weight = 5.0  # with little text, a hidden state teaches more than a few tokens do
 
-    def __init__(self, target: Model, texts: Sequence[Text]) -> None:
+    def __init__(self, target: Model, texts: Sequence[TrainingText]) -> None:
         super().__init__(target, EagleNetwork, texts)
         sample = sample_of(texts)
         states = torch.cat([self.states(text)[-text.answer_length :] for text in sample])
@@ -150,7 +151,7 @@ class EagleTask(HeadTask):
         self.network.standard_states.fit(states)
         self.network.standard_token.fit(target.embed(tokens.tolist()))
 
-    def predict_states(self, text: Text) -> list[Tensor]:
+    def predict_states(self, text: TrainingText) -> list[Tensor]:
         """Draft from every token of the answer at once, one draft step after another."""
         network = self.network
         tokens = text.tokens.to(self.target.device)
@@ -188,5 +189,5 @@ def _last_rows(rows: Tensor, count: int) -> Tensor:
     return rows[len(rows) - count :]  # `rows[-count:]` would be all of them when count is 0
 
 
-def sample_of(texts: Sequence[Text]) -> Sequence[Text]:
+def sample_of(texts: Sequence[TrainingText]) -> Sequence[TrainingText]:
     return texts[:: 1 + len(texts) // SAMPLE_SIZE]

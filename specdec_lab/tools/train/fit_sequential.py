@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from specdec_lab.drafters.networks.draft_head import VocabularyHead
-from specdec_lab.drafters.networks.eagle3_network import Eagle3Network
-from specdec_lab.drafters.networks.mtp_network import MtpNetwork
-from specdec_lab.drafters.networks.sequential import SequentialNetwork
-from specdec_lab.drafters.networks.unroll import unroll
+from specdec_lab.heads.eagle3 import Eagle3Network
+from specdec_lab.heads.mtp import MtpNetwork
+from specdec_lab.heads.runner import VocabularyHead
+from specdec_lab.heads.sequential import SequentialNetwork
 from specdec_lab.models.base import Model
-from specdec_lab.tools.train.corpus import Text
+from specdec_lab.tools.train.corpus import TrainingText
 from specdec_lab.tools.train.fit_heads import HeadTask, LmHead, sample_of
 from specdec_lab.tools.train.initialise import Sample, initialise_eagle3, initialise_mtp
+from specdec_lab.tools.train.unroll import unroll
 
 DROPOUT = 0.1  # of the target's states
 
@@ -29,7 +29,10 @@ class SequentialTask(HeadTask):
     regression_weight = 10.0  # as in EAGLE. The EAGLE-3 paper drops it, and has far more text.
 
     def __init__(
-        self, target: Model, network_class: type[Eagle3Network | MtpNetwork], texts: Sequence[Text]
+        self,
+        target: Model,
+        network_class: type[Eagle3Network | MtpNetwork],
+        texts: Sequence[TrainingText],
     ) -> None:
         super().__init__(target, lambda _: network_class.for_target(target), texts)
         self.network.cpu()  # not every device can solve equations
@@ -41,17 +44,17 @@ class SequentialTask(HeadTask):
     def initialise(self, samples: list[Sample]) -> None: ...
 
     @abstractmethod
-    def inputs(self, text: Text) -> Tensor:
+    def inputs(self, text: TrainingText) -> Tensor:
         """The states (tokens, layers × hidden) that the network reads."""
 
-    def predict_states(self, text: Text) -> list[Tensor]:
+    def predict_states(self, text: TrainingText) -> list[Tensor]:
         embedded = self.target.embed(text.tokens.tolist())
         states = dropout(self.inputs(text), DROPOUT, self.network.training)
         first_answer_token = len(text.tokens) - text.answer_length + 1
         predictions = unroll(self.network, embedded, states, first_answer_token, self.steps)
         return [predicted.float() for predicted in predictions]
 
-    def loss(self, batch: Sequence[Text]) -> Tensor:
+    def loss(self, batch: Sequence[TrainingText]) -> Tensor:
         with self.autocast():
             return super().loss(batch)
 
@@ -63,24 +66,24 @@ class SequentialTask(HeadTask):
 class Eagle3Task(SequentialTask):
     network: Eagle3Network
 
-    def __init__(self, target: Model, texts: Sequence[Text]) -> None:
+    def __init__(self, target: Model, texts: Sequence[TrainingText]) -> None:
         super().__init__(target, Eagle3Network, texts)
 
     def initialise(self, samples: list[Sample]) -> None:
         initialise_eagle3(self.network, samples, self.head.cpu()[self.network.shortlist].float())
 
-    def inputs(self, text: Text) -> Tensor:
+    def inputs(self, text: TrainingText) -> Tensor:
         return self.states(text)[:, : -self.network.width]
 
 
 class MtpTask(SequentialTask):
     network: MtpNetwork
 
-    def __init__(self, target: Model, texts: Sequence[Text]) -> None:
+    def __init__(self, target: Model, texts: Sequence[TrainingText]) -> None:
         super().__init__(target, MtpNetwork, texts)
 
     def initialise(self, samples: list[Sample]) -> None:
         initialise_mtp(self.network, samples)
 
-    def inputs(self, text: Text) -> Tensor:
+    def inputs(self, text: TrainingText) -> Tensor:
         return self.states(text)[:, -self.network.width :]

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -189,3 +189,90 @@ def _restore(
             optimiser.state[weight][state_key] = tensor.to(weight.device)
         else:
             weight.copy_(tensor.to(weight.device))
+
+
+NEGATIVES = 1024  # random tokens in each step's softmax, beside those that the target finds likely
+MIN_PROBABILITY = 0.003  # a less likely token is left out of the labels
+
+
+def sampled_cross_entropy(
+    hidden: Tensor,  # (positions, hidden)
+    head: Tensor,  # (vocab, hidden)
+    likeliest: Tensor,  # (positions, top)
+    target_probs: Tensor,  # (positions, top)
+) -> Tensor:
+    """The loss (positions,)."""
+    log_q, labels = sampled_log_probs(hidden, head, likeliest, target_probs)
+    return -(labels * log_q).sum(-1)
+
+
+def sampled_log_probs(
+    hidden: Tensor, head: Tensor, likeliest: Tensor, target_probs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The draft's log q (..., positions, top) of the `likeliest` tokens, and their labels.
+
+    The softmax is sampled, since a full one would cost ten times the network.
+
+    The target's probabilities are squared, which is temperature 0.5, because it is the likeliest
+    token that the drafter must get right.
+    """
+    is_likely = target_probs > MIN_PROBABILITY
+    likeliest = likeliest.where(is_likely, likeliest[:, :1])  # so the others add no token to score
+    labels = target_probs.where(is_likely, 0) ** 2
+    labels = labels / labels.sum(-1, keepdim=True).clamp(min=1e-9)
+
+    # Squaring favours low ids, which are the commoner tokens.
+    negatives = (torch.rand(NEGATIVES) ** 2 * len(head)).long().to(head.device)
+    tokens, columns = torch.cat([likeliest.flatten(), negatives]).unique(return_inverse=True)
+    label_columns = columns[:-NEGATIVES].view_as(likeliest)
+    log_q = (hidden @ head[tokens].float().T).log_softmax(-1)  # (..., positions, tokens)
+    return log_q.gather(-1, label_columns.expand(*hidden.shape[:-1], -1)), labels
+
+
+def match_rate(matches: Sequence[Tensor]) -> float:
+    """The share of true values in some boolean tensors (positions,), or 0 if they are empty."""
+    return float(torch.cat(list(matches)).float().mean().nan_to_num())
+
+
+# The Muon optimiser (Jordan et al. 2024), which gets more from a short run than AdamW does.
+# `torch.optim.Muon` always computes in bfloat16, which is very slow on a CPU that lacks it.
+
+MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the authors' coefficients
+NEWTON_SCHULZ_STEPS = 5
+ADAMW_UPDATE_RMS = 0.2  # updates are scaled to it, so that one learning rate suits both
+
+
+class Muon(AdamW):
+    """A matrix moves along its momentum, made orthogonal. The other weights are left to AdamW."""
+
+    def __init__(self, weights: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(weights, weight_decay=weight_decay)
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.ndim == 2 and min(weight.shape) > 1 and weight.grad is not None:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 1 - MOMENTUM)
+                nesterov = weight.grad.lerp(momentum, MOMENTUM)
+                step_size = group["lr"] * ADAMW_UPDATE_RMS * max(weight.shape) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(orthogonalise(nesterov.to(self.dtype)), alpha=step_size)
+                weight.grad = None  # so AdamW skips it
+        super().step()
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with every singular value near 1."""
+    if len(matrix) > matrix.shape[1]:  # the other way round has the smaller products
+        return orthogonalise(matrix.T).T
+    linear, cubic, quintic = NEWTON_SCHULZ
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=linear)
+    return matrix

@@ -1,125 +1,30 @@
 """What `tune` found, and the recommendation that follows from it."""
 
 import os
-from dataclasses import dataclass, replace
+from base64 import b64encode
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from textwrap import TextWrapper
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from specdec_lab.tools.own_drafter import is_own_drafter
-from specdec_lab.tools.tune.comparison import comparison
-from specdec_lab.tools.tune.compatibility import ModelInfo, draft_problem, tensor_parallel_problem
-from specdec_lab.tools.tune.cost_model import Latencies, MeanRequest, Speedup, predict_latencies
-from specdec_lab.tools.tune.engine_costs import EngineCosts
-from specdec_lab.tools.tune.engines import Engine, Head, Setting, find_engine
-from specdec_lab.tools.tune.export import Export
-from specdec_lab.tools.tune.heads import head_problem
-from specdec_lab.tools.tune.plan import Card, Plan
-from specdec_lab.tools.tune.verdict import MIN_SPEEDUP, Kind, verdict_on
+from jinja2 import Template
+
+from specdec_lab.tools.options import is_own_drafter
+from specdec_lab.tools.tables import html_table, markdown_table
+from specdec_lab.tools.tune import compatibility
+from specdec_lab.tools.tune.cost_model import Speedup
+from specdec_lab.tools.tune.engines import ENGINES, Engine, Setting, find_engine
+from specdec_lab.tools.tune.export import Export, comparison
+from specdec_lab.tools.tune.plan import CARDS
+from specdec_lab.tools.tune.study import MIN_SPEEDUP, Confirmation, Study
 from specdec_lab.trace import Counts
 from specdec_lab.utils.files import require_new_file, write_atomically
 
 if TYPE_CHECKING:
-    from specdec_lab.tools.plotting.style import Picture
+    from specdec_lab.tools.plotting import Picture
 
-# An assumption, for an engine that was not timed: each of its draft tokens may cost up to this many
-# plain passes more than ours. docs/performance.md has llama.cpp's measured figure.
-MAX_EXTRA_COST = 0.3
-MIN_CONTEXT = 2048  # tokens, in an exported configuration
-
-
-@dataclass(frozen=True)
-class Study:
-    """What was learnt from the first half of the prompts. A `card` of None is this machine."""
-
-    plan: Plan
-    target: ModelInfo
-    drafts: dict[str, ModelInfo]  # those that can be used
-    request: MeanRequest
-    max_length: int  # of a request, in tokens
-    counts_by_answer: dict[Setting, list[tuple[str, Counts]]]  # each answer's task and counts
-    measured: Latencies  # of our own decoder, or of transformers
-    device_type: str = "cpu"  # that they were measured on
-    engine_costs: EngineCosts | None = None
-
-    @property
-    def heads(self) -> list[Head]:
-        """Those that can be used."""
-        return list(dict.fromkeys(each.head for each in self.counts_by_answer if each.head))
-
-    @property
-    def is_prediction(self) -> bool:
-        """Do our decoder's timings, or a roofline, stand in for an engine that was not timed?"""
-        plan = self.plan
-        return bool(plan.card) or not (plan.engine.runs_in_python or self.engine_costs)
-
-    def context_length(self, setting: Setting | None = None) -> int:
-        """For a server: the longest request, rounded up to a power of two."""
-        next_power_of_two = 1 << self.max_length.bit_length()
-        max_positions = min(model.max_positions for model in self.models(setting))
-        return int(min(max(MIN_CONTEXT, next_power_of_two), max_positions))
-
-    def counts(self, setting: Setting) -> Counts:
-        """The setting's counts, over all the answers."""
-        return sum((counts for _, counts in self.counts_by_answer[setting]), Counts())
-
-    def models(self, setting: Setting | None) -> list[ModelInfo]:
-        if setting and setting.draft:
-            return [self.target, self.drafts[setting.draft]]
-        return [self.target]
-
-    def latencies(self, card: Card | None) -> Latencies:
-        if card is None:
-            return self.measured
-        return predict_latencies(self.target, self.drafts, self.plan, card, self.heads)
-
-    def speedups(self, card: Card | None, extra_cost: float = 0.0) -> dict[Setting, Speedup]:
-        latencies = replace(self.latencies(card), extra_cost=extra_cost)
-        costs = self.engine_costs if self.engine_costs and card is None else latencies
-        concurrency = self.plan.concurrency
-        return {
-            setting: costs.speedup(setting, self.counts(setting), self.request, concurrency)
-            for setting in self.counts_by_answer
-            if card is None or not is_own_drafter(setting.method)  # its cost there is unknown
-        }
-
-    def ranking(self, card: Card | None) -> list[Setting]:
-        """The best first. For a prediction, that is the best in the middle of the range."""
-        is_range = card or self.is_prediction
-        speedups = self.speedups(card, MAX_EXTRA_COST / 2 if is_range else 0.0)
-        return sorted(speedups, key=lambda setting: -speedups[setting].overall)
-
-    def best(self, card: Card | None) -> tuple[Setting, Speedup]:
-        setting = self.ranking(card)[0]
-        return setting, self.speedups(card)[setting]
-
-    def runner_up(self) -> Setting | None:
-        """The best of the settings that are unlike the best one, if a race can tell them apart."""
-        if self.plan.card or self.plan.servers:  # a running server has one setting
-            return None
-        best, *others = self.ranking(None)
-        unlike = (
-            each
-            for each in others
-            if each.source != best.source or not best.k / 2 < each.k < 2 * best.k
-        )
-        return next(unlike, None)
-
-    def speedup_range(self, setting: Setting, card: Card | None) -> tuple[float, float] | None:
-        if not (card or self.is_prediction):
-            return None
-        low, high = (self.speedups(card, extra)[setting].overall for extra in (MAX_EXTRA_COST, 0))
-        return low, high
-
-
-@dataclass(frozen=True)
-class Confirmation:
-    """A setting, run on the held-out half."""
-
-    setting: Setting
-    prompts: int
-    counts: Counts
-    speedup: Speedup
-    timed: bool  # False: only the counts are new, and the speed-up is from the study's latencies
+VerdictKind = Literal["on", "off", "inconclusive"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,7 +62,7 @@ class Advice:
         return self.study.speedup_range(self.candidate, self.study.plan.card)
 
     @property
-    def verdict(self) -> Kind:
+    def verdict(self) -> VerdictKind:
         return verdict_on(self).kind
 
     def config(self, engine: str | None = None, *, candidate: bool = False) -> str:
@@ -186,23 +91,38 @@ class Advice:
         return Export(study.plan, study.target.name, setting, context, self.dtype)
 
     def picture(self) -> "Picture":
-        from specdec_lab.tools.tune.page import picture  # matplotlib is slow to import
+        from specdec_lab.tools.plotting import lines  # matplotlib is slow to import
 
-        return picture(self)
+        plan = self.study.plan
+        curves: dict[str, dict[int, float]] = defaultdict(dict)
+        for setting, speedup in self.study.speedups(plan.card).items():
+            source = setting.source
+            label = source if len(source) < 60 else f"{setting.method} …{source[-50:]}"
+            curves[label][setting.k] = speedup.overall
+        if plan.card:
+            title = f"A prediction for {plan.card.name}: the top of the range"
+        elif self.study.is_prediction:
+            title = "With our decoder's costs, which is the top of the range"
+        else:
+            title = f"Expected in {plan.engine.title}"
+        return lines(curves, "K", "speed-up, prefill included", title, level=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report, as one HTML file. An existing file is never replaced."""
-        from specdec_lab.tools.tune.page import page
-
         path = Path(path)
         require_new_file(path, new_folders=True, option="file name")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, page(self))
 
     def __repr__(self) -> str:
-        from specdec_lab.tools.tune.summary import summary  # which imports this file
-
-        return summary(self)
+        sections = [
+            f"{self.study.target.name}: {self.study.plan}",
+            _wrap([verdict_on(self).headline, *reasons(self)]),
+            markdown_table(*drafter_table(self)),
+            markdown_table(*prediction_table(self)),
+            _wrap(self.notes, bullet="- "),
+        ]
+        return "\n\n".join(sections)
 
     def _problem_with(self, engine: Engine, setting: Setting | None) -> str | None:
         study = self.study
@@ -213,12 +133,220 @@ class Advice:
             return f"{engine.title} speculates for only one request at a time."
         if problem := plan.multi_gpu_problem(engine):
             return problem
-        if problem := tensor_parallel_problem(study.target, engine, plan):
+        if problem := compatibility.tensor_parallel_problem(study.target, engine, plan):
             return problem
         if setting and setting.head:
-            return head_problem(setting.head, engine, plan.total_gpus)
+            return compatibility.head_problem(setting.head, engine, plan.total_gpus)
         if setting and setting.draft:
             draft = study.drafts[setting.draft]
-            if problem := draft_problem(study.target, draft, engine, plan, study.max_length):
+            if problem := compatibility.draft_problem(
+                study.target, draft, engine, plan, study.max_length
+            ):
                 return f"The draft does not suit {engine.title}. {problem}"
         return None
+
+
+MIN_TOKENS = 100  # in each half; from fewer, an acceptance rate is known to about 0.1 at best
+
+
+class Recommendation(NamedTuple):
+    kind: VerdictKind
+    headline: str
+
+
+def verdict_on(advice: Advice) -> Recommendation:
+    study = advice.study
+    plan = study.plan
+    if advice.check is None:
+        return Recommendation("off", "Speculation won't pay. Leave it off.")
+
+    tokens = min(study.counts(advice.candidate).tokens, advice.check.counts.tokens)
+    if tokens < MIN_TOKENS:
+        return _inconclusive(
+            f"one half of the prompts gave only {tokens} tokens, and {MIN_TOKENS} are needed. Give "
+            "a larger budget, more prompts, or longer answers."
+        )
+    low, high = advice.speedup_range or (MIN_SPEEDUP, None)
+    if advice.setting and high and low >= MIN_SPEEDUP:
+        gain = f"{low:.1f}x to {high:.1f}x"
+        return Recommendation(
+            "on", f"A prediction: speculation will gain {gain}, with {advice.setting}."
+        )
+    if advice.setting and low >= MIN_SPEEDUP:
+        return Recommendation("on", f"Turn speculation on: {advice.setting}.")
+    if advice.setting:
+        return _inconclusive(f"it depends on {plan.engine.title}'s own costs. Time it there.")
+    if advice.check.timed and advice.check.speedup.overall >= MIN_SPEEDUP:
+        return _inconclusive(
+            f"{advice.candidate} gained on the held-out prompts, and was not expected to. Give a "
+            "larger budget, or more prompts."
+        )
+
+    timed_on_a_cpu = study.device_type == "cpu" and not (plan.card or study.engine_costs)
+    cards = [card for card in CARDS.values() if plan.engine.runs_on(card.name)]
+    gains = [card.name for card in cards if study.best(card)[1].overall >= MIN_SPEEDUP]
+    if timed_on_a_cpu and gains:
+        return _inconclusive(
+            f"there is no gain on this CPU, but one is predicted for: {', '.join(gains)}. Tune on "
+            "the machine that will serve, or give --hardware."
+        )
+    if study.is_prediction:
+        return Recommendation("off", "A prediction: speculation won't pay.")
+    return Recommendation("off", "Speculation won't pay. Leave it off.")
+
+
+def _inconclusive(reason: str) -> Recommendation:
+    return Recommendation("inconclusive", f"Inconclusive: {reason}")
+
+
+Table = tuple[list[str], list[list[str]]]  # the header and the rows
+
+
+def reasons(advice: Advice) -> list[str]:
+    study = advice.study
+    plan = study.plan
+    check = advice.check
+    if check is None:
+        return [
+            f"{plan.engine.title} speculates for only one request at a time. At a concurrency of "
+            f"{plan.concurrency}, batch plainly or choose another engine."
+        ]
+    best = advice.candidate
+    speedup = study.speedups(plan.card)[best]
+    tuning = _acceptance(study.counts(best), f"{len(study.counts_by_answer[best])} of the prompts")
+    held_out = _acceptance(check.counts, f"{check.prompts} more")
+    if advice.speedup_range:
+        where = f" on {plan.card.name}" if plan.card else ""
+        top = "a roofline's, which no engine reaches" if plan.card else "our decoder's"
+        lines = [
+            f"It had {tuning}, and {held_out}.",
+            f"Predicted for {plan.engine.title}{where}: about {_range(advice.speedup_range)}, "
+            f"depending on its own costs, which were not timed. The top of that range is {top}.",
+        ]
+    else:
+        lines = [
+            f"Expected: {_speedup(speedup)}, from {tuning}.",
+            f"Held out ({_how_checked(advice)}): {_speedup(check.speedup)}, from {held_out}.",
+        ]
+    if advice.verdict != "on":
+        lines.insert(0, f"The best setting is {best}. It must reach {MIN_SPEEDUP}x on both halves.")
+    return lines
+
+
+def _how_checked(advice: Advice) -> str:
+    study = advice.study
+    if study.engine_costs:
+        return f"timed on {study.plan.engine.title}"
+    return "timed" if advice.check and advice.check.timed else "estimated, not timed"
+
+
+def drafter_table(advice: Advice) -> Table:
+    """Each drafter at its best K, the fastest first."""
+    study = advice.study
+    speedups = study.speedups(study.plan.card)
+    rows: dict[str, list[str]] = {}
+    for setting in study.ranking(study.plan.card):
+        if setting.source not in rows:
+            acceptance = _acceptance_cells(study.counts(setting))
+            bounds = study.speedup_range(setting, study.plan.card)
+            speedup = _range(bounds) if bounds else f"{speedups[setting].overall:.2f}x"
+            rows[setting.source] = [setting.source, str(setting.k), *acceptance, speedup]
+    last_column = "predicted" if study.is_prediction else "expected"
+    return ["drafter", "K", "alpha", "acceptance length", last_column], list(rows.values())
+
+
+def task_table(advice: Advice) -> Table:
+    """The best setting on each task."""
+    study = advice.study
+    best = advice.candidate
+    totals: dict[str, Counts] = defaultdict(Counts)
+    for task, counts in study.counts_by_answer[best]:
+        totals[task] += counts
+    rows = [[task, str(total.tokens), *_acceptance_cells(total)] for task, total in totals.items()]
+    return ["task", "tokens", "alpha", "acceptance length"], rows
+
+
+def prediction_table(advice: Advice) -> Table:
+    """The acceptance measured here, with each card's roofline (lesson 07)."""
+    study = advice.study
+    plan = study.plan
+    cards = {plan.card.name: plan.card} | CARDS if plan.card else CARDS
+    cached_tokens = plan.concurrency * study.max_length
+    rows = []
+    for name, card in cards.items():
+        if not plan.engine.runs_on(name):
+            rows.append([name, f"{plan.engine.title} does not run on it", "-", "-"])
+            continue
+        best, speedup = study.best(card)
+        bounds = study.speedup_range(best, card)
+        pays = speedup.overall >= MIN_SPEEDUP and advice.check is not None
+        models = study.models(best if pays else None)
+        needed_gb = sum(model.memory_gb(cached_tokens, plan) for model in models)
+        rows.append(
+            [
+                name if plan.total_gpus == 1 else f"{plan.total_gpus} × {name}",
+                str(best) if pays else "off",
+                _range(bounds) if pays and bounds else "-",
+                "yes" if needed_gb <= plan.total_gpus * card.memory_gb else "no",
+            ]
+        )
+    return ["a prediction for", "best setting", "speed-up", "fits"], rows
+
+
+def calculator_call(advice: Advice) -> str:
+    study = advice.study
+    best = advice.candidate
+    drafter = study.drafts[best.draft] if best.draft else best.head
+    draft_parameters = drafter.parameters if drafter else 0
+    return (
+        f"viz.calculator(alpha={round(study.counts(best).alpha, 2)}, "
+        f"target={round(study.target.parameters / 1e9, 3)}, "
+        f"draft={round(draft_parameters / 1e9, 3)}, "
+        f"bytes_each={compatibility.BYTES_PER_VALUE}, batch={study.plan.concurrency})"
+    )
+
+
+def _speedup(speedup: Speedup) -> str:
+    return f"{speedup.overall:.2f}x ({speedup.after_prefill:.2f}x after prefill)"
+
+
+def _range(bounds: tuple[float, float]) -> str:
+    low, high = bounds
+    return f"{low:.1f}x to {high:.1f}x"
+
+
+def _acceptance(counts: Counts, prompts: str) -> str:
+    length = counts.tokens_per_pass
+    return f"an acceptance length of {length:.2f} on {prompts} ({counts.tokens} tokens)"
+
+
+def _acceptance_cells(counts: Counts) -> list[str]:
+    return [f"{counts.alpha:.2f}", f"{counts.tokens_per_pass:.2f}"]
+
+
+def _wrap(paragraphs: list[str], bullet: str = "") -> str:
+    wrapper = TextWrapper(
+        width=100,
+        initial_indent=bullet,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join(map(wrapper.fill, paragraphs))
+
+
+def page(advice: Advice) -> str:
+    template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    return Template(template, autoescape=True, keep_trailing_newline=True).render(
+        advice=advice,
+        plan=advice.study.plan,
+        headline=verdict_on(advice).headline,
+        reasons=reasons(advice),
+        engines=ENGINES,
+        image=b64encode(advice.picture()._repr_png_()).decode(),
+        drafters=html_table(*drafter_table(advice)),
+        tasks=html_table(*task_table(advice)),
+        predictions=html_table(*prediction_table(advice)),
+        calculator_call=calculator_call(advice),
+        machine=html_table([], advice.machine.items()),
+    )

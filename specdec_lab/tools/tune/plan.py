@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec_lab.tools.bench.server import parse_address
-from specdec_lab.tools.sampling_options import Sampling
+from specdec_lab.tools.options import Sampling
 from specdec_lab.tools.tune.engines import ENGINES, Engine, find_engine
 from specdec_lab.utils.checks import real_number, whole_number
 
@@ -34,8 +34,8 @@ class Card:
 
 # Round figures, as usually quoted. Real programs fall short of both rates.
 CARDS = {
-    "T4": Card("T4", 300, 65, 16, "float16"),
-    "A100": Card("A100", 2000, 312, 80),
+    "T4": Card("T4", 320, 65, 16, "float16"),
+    "A100": Card("A100", 2039, 312, 80),
     "H100": Card("H100", 3350, 989, 80),
 }
 

@@ -1,20 +1,24 @@
-"""The serving engine's own servers: two that are running, or a llama-server that we start."""
+"""What `tune` does in the serving engine itself: probing its costs, and racing on its servers."""
 
 import shutil
 import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryFile
-from time import monotonic, sleep
+from time import monotonic, perf_counter, sleep
 
-from specdec_lab.tools.bench.http_client import HttpClient
-from specdec_lab.tools.bench.server import Server
-from specdec_lab.tools.bench.server_command import TIMEOUT
-from specdec_lab.tools.tune.engines import Setting
+from specdec_lab.tools.bench.server import HttpClient, Server, request_options
+from specdec_lab.tools.bench.serving import TIMEOUT
+from specdec_lab.tools.tune.cost_model import EngineCosts, MeanRequest, Probe
+from specdec_lab.tools.tune.engines import LARGEST_K, Setting
 from specdec_lab.tools.tune.export import HOST, llama_server_lines
 from specdec_lab.tools.tune.plan import Plan
+from specdec_lab.tools.tune.stages import EncodedPrompt
+from specdec_lab.tools.tune.study import Confirmation, Study
 
 START_SECONDS = 600  # that llama-server may take to load its models
 
@@ -27,7 +31,7 @@ def check_servers(plan: Plan) -> None:
         raise ValueError(f"{plan.llama_server} is not a program. Give the path of llama-server.")
     for file in plan.gguf_files.values():
         if not Path(file).is_file():
-            raise ValueError(f"{file} is not a file. Convert the model as docs/tune.md shows.")
+            raise ValueError(f"{file} is not a file. Without --gguf, tune prints how to make it.")
 
 
 @contextmanager
@@ -67,3 +71,110 @@ def _becomes_healthy(address: str, process: subprocess.Popen) -> bool:
             return True
         sleep(0.1)
     return False
+
+
+PROBED_KS = (1, 3, 7)  # the costs of the others are interpolated
+PROBE_TOKENS = 24  # in an answer; more would leave time for fewer rounds
+EXTRA_ROUNDS = 3  # past the deadline, while the probes are noisy
+REFERENCE_K = 4  # at which lookup is probed, so that a match has several tokens to verify
+
+
+def with_engine_costs(study: Study, prompts: list[EncodedPrompt], deadline: float) -> Study:
+    """Probe the servers. Settings that they give no cost for are dropped from the study."""
+    plan = study.plan
+    ids = _typical_first(prompts, study.request)
+    new_tokens = min(plan.max_new_tokens, PROBE_TOKENS)
+    plain = Probe()
+    by_setting = {setting: Probe() for setting in _settings_to_probe(study)}
+    unused = _take_turns(study, plain, by_setting, ids, new_tokens, deadline)
+    if plain.counts.proposed:
+        raise ValueError("The first server speculates. Give the one that does not, first.")
+    probes = {setting: result for setting, result in by_setting.items() if result.counts.proposed}
+    if not probes:
+        raise ValueError(
+            "The server reported no draft tokens. Check that it speculates. For lookup, give "
+            "prompts with text to copy, or a larger budget."
+        )
+
+    costs = EngineCosts(plain, probes, study.measured)
+    for _ in range(EXTRA_ROUNDS):
+        if costs.is_noisy:
+            unused = _take_turns(study, plain, probes, unused or ids, new_tokens, deadline=0)
+    usable = [setting for setting in study.counts_by_answer if costs.covers(setting)]
+    if plan.servers and plan.candidates:  # a running server has one K, and only that can be raced
+        (counts,) = (result.counts for result in probes.values())
+        k = min(LARGEST_K, ceil(counts.proposed / max(1, counts.passes)))
+        usable = [setting for setting in usable if setting.k == k]
+    kept = {setting: study.counts_by_answer[setting] for setting in usable}
+    return replace(study, counts_by_answer=kept, engine_costs=costs)
+
+
+def confirm_on_servers(
+    study: Study, prompts: list[EncodedPrompt], setting: Setting, deadline: float
+) -> Confirmation:
+    """Race a setting against plain decoding, on the held-out prompts."""
+    ids = [prompt.ids for prompt in prompts]
+    new_tokens = _affordable_tokens(study, (deadline - perf_counter()) / 2)
+    plain = Probe()
+    speculative = Probe()
+    _take_turns(study, plain, {setting: speculative}, ids, new_tokens, deadline)
+
+    request = study.request
+    timings = (result.timing(request.prompt_tokens) for result in (plain, speculative))
+    speedup = request.speedup(*timings)
+    return Confirmation(setting, plain.requests, speculative.counts, speedup, timed=True)
+
+
+def _take_turns(
+    study: Study,
+    plain: Probe,
+    by_setting: dict[Setting, Probe],
+    prompts: list[list[int]],
+    new_tokens: int,
+    deadline: float,
+) -> list[list[int]]:
+    """Plain decoding and each setting get the same prompts, in rounds, while another round fits.
+
+    A machine's speed drifts, so the turns are short. A server is started anew for each turn, since
+    two may not fit in a GPU's memory. Returns the prompts that there was no time for.
+    """
+    plan = study.plan
+    options = request_options(plan.sampling, new_tokens)
+    turns: list[tuple[Setting | None, Probe]] = [(None, plain), *by_setting.items()]
+    while prompts:
+        began = perf_counter()
+        batch, prompts = prompts[: plan.concurrency], prompts[plan.concurrency :]
+        order = reversed(turns) if len(plain.turns) % 2 else turns  # so none always goes first
+        for setting, probe in order:
+            with server_for(plan, setting, study.context_length(setting)) as server:
+                probe.send(server, batch, options)
+        has_tokens = all(probe.counts.tokens for _, probe in turns)
+        round_seconds = perf_counter() - began
+        if has_tokens and perf_counter() + round_seconds > deadline:
+            break
+    if not has_tokens:
+        raise ValueError("The server's answers end at their first token. Check its model.")
+    return prompts
+
+
+def _settings_to_probe(study: Study) -> list[Setting]:
+    lookup = Setting(REFERENCE_K, lookup=study.plan.engine.lookups[0])
+    sources = [Setting(1, draft) for draft in study.drafts]
+    sources += [Setting(1, head=head) for head in study.heads]
+    if study.plan.servers:  # the server has its own K
+        return sources or [lookup]
+    at_every_k = [setting for source in sources for setting in source.at_every_k()]
+    return [lookup, *(setting for setting in at_every_k if setting.k in PROBED_KS)]
+
+
+def _typical_first(prompts: list[EncodedPrompt], request: MeanRequest) -> list[list[int]]:
+    """There may be time for only one, so those of about the mean length go first."""
+    ids = [prompt.ids for prompt in prompts]
+    return sorted(ids, key=lambda prompt: abs(len(prompt) - request.prompt_tokens))
+
+
+def _affordable_tokens(study: Study, seconds: float) -> int:
+    """For each request of one round, judged by our own decoder's speed, with a margin."""
+    pass_seconds = study.measured.target.pass_seconds(study.plan.concurrency)
+    affordable = max(PROBE_TOKENS, int(seconds / pass_seconds / 3))
+    return min(study.plan.max_new_tokens, affordable)

@@ -1,47 +1,103 @@
 """The measuring that `tune` does, in order, each stage with its share of the time."""
 
+import random
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from heapq import nlargest
 from math import ceil, inf
+from operator import attrgetter, itemgetter
 from statistics import mean
 from time import perf_counter
+from typing import Any, NamedTuple
 
 from specdec_lab.draft import Drafter
-from specdec_lab.drafters import make_drafter
-from specdec_lab.drafters.networks.block_model import BlockModel
-from specdec_lab.drafters.networks.sequential_model import SequentialModel
+from specdec_lab.heads.block_drafters import BlockModel
+from specdec_lab.heads.sequential import SequentialModel
+from specdec_lab.methods import make_drafter
 from specdec_lab.models.base import Model
 from specdec_lab.models.hardware import choose_device, free_memory
-from specdec_lab.models.loading import load
+from specdec_lab.models.loading import LESS_MEMORY, load
+from specdec_lab.models.prompts import FIXED_DATE, encode_prompt
 from specdec_lab.sampling import Sampler
 from specdec_lab.tools.bench.turns import after_prefill
-from specdec_lab.tools.own_drafter import OwnDrafter
-from specdec_lab.tools.replay import replay
-from specdec_lab.tools.tune import trials
-from specdec_lab.tools.tune.advice import Confirmation, Study
-from specdec_lab.tools.tune.compatibility import (
-    USE_A_SERVER,
-    ModelInfo,
-    draft_problem,
-    has_other_tokenizer,
-    read_model_info,
-)
+from specdec_lab.tools.options import OwnDrafter
+from specdec_lab.tools.prompts import Prompts
+from specdec_lab.tools.tune import compatibility, trials
 from specdec_lab.tools.tune.cost_model import Latencies, Latency, MeanRequest, measure_latencies
-from specdec_lab.tools.tune.engine_drafters import engine_drafter
 from specdec_lab.tools.tune.engines import LARGEST_K, Head, Setting
-from specdec_lab.tools.tune.heads import head_problem, load_head
-from specdec_lab.tools.tune.notes import memory_note, notes_on_the_plan
 from specdec_lab.tools.tune.plan import Plan, model_name
-from specdec_lab.tools.tune.proposals import (
-    block_proposals,
-    draft_proposals,
-    head_proposals,
-    lookup_proposals,
-    translated_proposals,
-)
-from specdec_lab.tools.tune.split import EncodedPrompt
+from specdec_lab.tools.tune.proposals import Replayer, engine_drafter, replay
+from specdec_lab.tools.tune.study import Confirmation, Study
 from specdec_lab.trace import Counts, Run
+
+MAX_PROMPTS = 256  # more would not be reached within the budget, and would take long to encode
+
+
+class EncodedPrompt(NamedTuple):
+    task: str
+    ids: list[int]
+
+
+class Split(NamedTuple):
+    """The halves share no prompt."""
+
+    tuning: list[EncodedPrompt]
+    held_out: list[EncodedPrompt]
+    too_long: int  # how many prompts were left out because they exceed the target's context
+    max_length: int  # of a request: the longest prompt, and its answer
+
+
+def split_prompts(prompts: Prompts, target: compatibility.ModelInfo, plan: Plan) -> Split:
+    max_new_tokens = plan.max_new_tokens
+    encode = partial(_encode, target, FIXED_DATE | plan.chat_template_kwargs)
+    # A chat is a list, which cannot be hashed, so duplicates are found by `repr`.
+    distinct = list({repr(prompt): (task, prompt) for task, prompt in prompts}.values())
+    drawn = random.Random(plan.sampling.seed).sample(distinct, min(MAX_PROMPTS, len(distinct)))
+    max_prompt_length = target.max_positions - max_new_tokens
+    usable = [prompt for prompt in encode(drawn) if len(prompt.ids) <= max_prompt_length]
+    too_long = len(drawn) - len(usable)
+    if len(usable) < 2 and too_long:
+        raise ValueError(
+            f"With {max_new_tokens:,} new tokens, the prompts exceed the target's context of "
+            f"{target.max_positions:,}. Shorten them, or ask for fewer."
+        )
+    if len(usable) < 2:
+        raise ValueError("tune needs two different prompts at least, and is better with twenty.")
+
+    # Memory must be planned for the longest prompts, whether or not they were drawn.
+    longest = nlargest(4, prompts, key=lambda entry: len(str(entry[1])))
+    prompt_length = max(len(prompt.ids) for prompt in usable + encode(longest))
+    max_length = int(min(prompt_length + max_new_tokens, target.max_positions))
+
+    usable.sort(key=attrgetter("task"))  # so that each task is dealt to both halves
+    return Split(_stratify(usable[::2]), _stratify(usable[1::2]), too_long, max_length)
+
+
+def _encode(
+    target: compatibility.ModelInfo, options: dict[str, Any], prompts: Prompts
+) -> list[EncodedPrompt]:
+    return [
+        EncodedPrompt(
+            task,
+            encode_prompt(
+                prompt, target.tokenizer, target.vocab_size, chat=True, template_kwargs=options
+            ),
+        )
+        for task, prompt in prompts
+    ]
+
+
+def _stratify(prompts: list[EncodedPrompt]) -> list[EncodedPrompt]:
+    """Spread each task evenly through the list, so they are in proportion if time runs out."""
+    by_task = defaultdict(list)
+    for prompt in prompts:
+        by_task[prompt.task].append(prompt)
+    placed = []
+    for group in by_task.values():
+        placed += [((index + 0.5) / len(group), prompt) for index, prompt in enumerate(group)]
+    return [prompt for _, prompt in sorted(placed, key=itemgetter(0))]
+
 
 # The share of the budget by which each stage should have ended.
 TIMING_ENDS = 0.2
@@ -65,12 +121,12 @@ class BudgetTooShort(ValueError):
 
 
 class Stages:
-    def __init__(self, plan: Plan, target_info: ModelInfo, max_length: int) -> None:
+    def __init__(self, plan: Plan, target_info: compatibility.ModelInfo, max_length: int) -> None:
         self.plan = plan
         self._own_share = SHARE_BESIDE_SERVERS if plan.measures_the_engine else 1.0
         self.target_info = target_info
         self.max_length = max_length  # of a request, in tokens
-        self.draft_infos: dict[str, ModelInfo] = {}
+        self.draft_infos: dict[str, compatibility.ModelInfo] = {}
         self.drafts: dict[str, Model] = {}
         self.heads: dict[Head, SequentialModel | BlockModel] = {}
         self.methods: dict[str, str] = {}  # for each draft with another tokenizer
@@ -80,24 +136,25 @@ class Stages:
         """A draft that cannot be used is left out, with the reason. The clock starts after this."""
         plan = self.plan
         device = choose_device(plan.device)
-        candidates = {info.name: info for info in map(read_model_info, plan.drafts)}
+        candidates = {info.name: info for info in map(compatibility.read_model_info, plan.drafts)}
         free_gb = free_memory(device) / 1e9
         backend = "transformers" if plan.engine_name == "transformers" else "auto"
         load_model = partial(load, device=device, dtype=plan.dtype, backend=backend)
         try:
             self.target = load_model(self.target_info.name)
         except MemoryError as error:
-            cause = str(error).partition(" is free.")[0]  # without `load`'s own remedy
-            raise MemoryError(f"{cause} is free. {USE_A_SERVER}") from None
+            raise MemoryError(str(error).replace(LESS_MEMORY, compatibility.USE_A_SERVER)) from None
 
         int8 = plan.engine.int8_draft and device.type == "cpu"
         for name, info in candidates.items():
             try:
-                problem = draft_problem(self.target_info, info, plan.engine, plan, self.max_length)
+                problem = compatibility.draft_problem(
+                    self.target_info, info, plan.engine, plan, self.max_length
+                )
                 if problem:
                     raise ValueError(problem)
                 draft = load_model(name, quantize="int8" if int8 else None)
-                if has_other_tokenizer(self.target_info, info):
+                if compatibility.has_other_tokenizer(self.target_info, info):
                     # As in transformers: text when greedy, and shared tokens under sampling.
                     sampled = plan.sampling.temperature > 0
                     self.methods[name] = "intersection" if sampled else "exact_match"
@@ -113,15 +170,15 @@ class Stages:
             self._load_head(name)
         if plan.servers and len(self.models) < len(plan.candidates):
             raise ValueError(self.notes[-1])  # or the server's costs would be taken for lookup's
-        self.notes += notes_on_the_plan(plan, self.target_info, device)
+        self.notes += compatibility.notes_on_the_plan(plan, self.target_info, device)
         infos = [self.target_info, *self.draft_infos.values()]
-        self.notes.append(memory_note(plan, infos, self.max_length, free_gb))
+        self.notes.append(compatibility.memory_note(plan, infos, self.max_length, free_gb))
         self.began = perf_counter()
 
     def _load_head(self, name: str) -> None:
         try:
-            head, model = load_head(name, self.target)
-            if problem := head_problem(head, self.plan.engine, self.plan.total_gpus):
+            head, model = compatibility.load_head(name, self.target)
+            if problem := compatibility.head_problem(head, self.plan.engine, self.plan.total_gpus):
                 raise ValueError(problem)
         except (ValueError, MemoryError) as error:
             self.notes.append(f"{name} was left out. {error}")
@@ -247,20 +304,19 @@ class Stages:
         self, drafters: dict[Setting, Drafter], prompt: list[int], answer: Run, sampler: Sampler
     ) -> dict[Setting, Counts]:
         counts: dict[Setting, Counts] = {}
-        samples = self.plan.engine.samples_draft
+        replayer = Replayer(self.target, prompt, answer, sampler, self.plan.engine.samples_draft)
         for source, drafter in drafters.items():
             head = self.heads[source.head] if source.head else None
             if isinstance(head, BlockModel):
-                proposals = block_proposals(head, self.target, prompt, answer, sampler, samples)
+                proposals = replayer.of_block(head)
             elif head:
-                proposals = head_proposals(head, self.target, prompt, answer, sampler, samples)
-            elif not source.draft:
-                proposals = lookup_proposals(drafter, self.target, prompt, answer)
-            elif source.other:
-                proposals = translated_proposals(drafter, self.target, prompt, answer, sampler)
+                proposals = replayer.of_head(head)
+            elif source.draft and source.other:
+                proposals = replayer.of_translation(drafter)
+            elif source.draft:
+                proposals = replayer.of_draft(self.drafts[source.draft])
             else:
-                draft = self.drafts[source.draft]
-                proposals = draft_proposals(draft, self.target, prompt, answer, sampler, samples)
+                proposals = replayer.of_lookup(drafter)
             counts |= {setting: replay(proposals, setting.k) for setting in source.at_every_k()}
         return counts
 

@@ -12,10 +12,10 @@ import torch
 from specdec_lab.draft import Drafter
 from specdec_lab.generation import stream_batch
 from specdec_lab.models.base import Model
-from specdec_lab.models.device.clock import now
+from specdec_lab.models.device import now
 from specdec_lab.models.generic import TransformersModel
-from specdec_lab.tools.bench.answer import Answer
-from specdec_lab.tools.bench.peer_transformers import fixed_k, timed_generate, universal_options
+from specdec_lab.tools.bench.metrics import Answer
+from specdec_lab.tools.bench.peers import fixed_k, timed_generate, universal_options
 from specdec_lab.tools.tune.cost_model import Latency, Timing
 from specdec_lab.tools.tune.engines import Setting
 from specdec_lab.tools.tune.export import generate_options

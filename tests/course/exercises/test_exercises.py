@@ -9,16 +9,13 @@ from transformers import DynamicCache
 
 import specdec_lab as sl
 from specdec_lab import reference
-from specdec_lab._compat import FIRST_EDITION_EXERCISES
 from specdec_lab.course.exercises import EXERCISES, check
 from specdec_lab.course.toys import toy_pair
-from tests.notebooks import NOTEBOOKS, ROOT, cells
+from tests.notebooks import NOTEBOOKS, cells
 
 TEXT = "\n\n".join(cell.source for path in NOTEBOOKS for cell in cells(path))
 SOLUTIONS = re.findall(r"<summary>Solution</summary>\s+```python\n(def (\w+).*?)```", TEXT, re.S)
 SOLUTION = {name: source for source, name in SOLUTIONS}
-RELEASED = (ROOT / "tests" / "released" / "exercises.txt").read_text(encoding="utf-8")
-RETIRED = {name: code for code, name in re.findall(r"```python\n(def (\w+).*?)```", RELEASED, re.S)}
 
 # The exercise, a substring of its solution, a wrong replacement, and words from the expected hint.
 MISTAKES = [
@@ -29,10 +26,8 @@ MISTAKES = [
     ("tokens_per_pass", "len(accepted)", "0", "ZeroDivisionError"),
     ("cache_bytes", "2 * ", "", "a key and a value"),
     ("cache_bytes", " * bytes_each", "", "not bytes"),
-    ("free_tokens", "2 * ", "", "two FLOPs"),
-    ("free_tokens", "bytes_each * ", "", "size of a weight"),
-    ("next_logits", "shared < most", "False", "threw the whole cache away"),
-    ("next_logits", " and cache.tokens[shared] == tokens[shared]", "", "old text"),
+    ("ridge_point", "2 * ", "", "two FLOPs"),
+    ("ridge_point", "bytes_each * ", "", "size of a weight"),
     ("cut_block", "end in block", "False", "past the end token"),
     ("cut_block", "[:remaining]", "", "overshot"),
     ("cut_block", " + 1]", "]", "belongs to the output"),
@@ -48,38 +43,48 @@ MISTAKES = [
         "stall",
     ),
     ("verify_whole", "return emitted", "return emitted[:-1]", "only the accepted"),
-    ("acceptance_chance", "min(px, qx)", "px * qx", "independent draws"),
-    ("acceptance_chance", "sum(", "1 - sum(", "probability of a rejection"),
-    ("acceptance_chance", "sum(min(px, qx)", "1 - sum(abs(px - qx)", "half of the sum"),
-    ("settle", "max(0, px - qx)", "px", "you resampled from p"),
-    ("settle", "px - qx", "qx - px", "surplus"),
-    ("settle", "p[guess] / q[guess]", "q[guess] / p[guess]", "upside down"),
+    ("acceptance_probability", "min(px, qx)", "px * qx", "independent draws"),
+    ("acceptance_probability", "sum(", "1 - sum(", "probability of a rejection"),
+    ("acceptance_probability", "sum(min(px, qx)", "1 - sum(abs(px - qx)", "half of the sum"),
+    ("speculative_sample", "max(0, px - qx)", "px", "you resampled from p"),
+    ("speculative_sample", "px - qx", "qx - px", "surplus"),
+    ("speculative_sample", "p[token] / q[token]", "q[token] / p[token]", "upside down"),
     (
-        "settle",
+        "speculative_sample",
         "if rng",
         "return rng.choices(range(len(p)), p)[0]\n    if rng",
         "too few draft tokens",
     ),
-    ("certain_guess", ", rest", ", p", "drawn again"),
-    ("certain_guess", " / (1 - p[guess])", "", "sum to 1"),
+    ("deterministic_proposal", ", rest", ", p", "drawn again"),
+    ("deterministic_proposal", " / (1 - p[token])", "", "sum to 1"),
     ("exit_cost", " + head", "", "left the LM head out"),
     ("exit_cost", "(kept * layer + head)", "kept * layer", "needs the LM head too"),
-    ("guesses_to_send", "index + 1", "index", "withdrew"),
-    ("guesses_to_send", "index + 1", "sum(x >= threshold for x in chances)", "had stopped"),
+    ("draft_length", "index + 1", "index", "withdrew"),
+    ("draft_length", "index + 1", "sum(x >= threshold for x in confidences)", "had stopped"),
     ("best_exit", " / (1 + head + (1 - head) * n / len(picks))", "", "agrees most"),
     ("best_exit", "head + (1 - head) * ", "", "left the LM head out"),
     ("best_exit", "key=gain)", "key=gain) - 1", "an index"),
-    ("token_price", "k * c_small + ", "", "cost something too"),
-    ("token_price", " / sum(alpha**depth for depth in range(k + 1))", "", "Divide"),
+    ("cost_per_token", "k * c_small + ", "", "cost something too"),
+    ("cost_per_token", " / sum(beta**depth for depth in range(k + 1))", "", "Divide"),
     ("should_escalate", "len(recent) == window and ", "", "window was full"),
     ("should_escalate", "sum(recent) / len(recent)", "sum(verdicts) / len(verdicts)", "history"),
-    ("comes_out", "    kept =", "    claimed = drawn\n    kept =", "one distribution for both"),
-    ("comes_out", "max(0, px - q)", "px", "resampled from p"),
-    ("copy_guess", "len(text) - 1,", "len(text),", "matched itself"),
-    ("copy_guess", "len(text) - 1, n - 1, -1", "n, len(text)", "earliest"),
-    ("settled", "same + 1", "same", "first token that changed"),
-    ("settled", "min(len(after), same + 1)", "same + 1", "cannot pass the length"),
-    ("settled", "same + 1", "1 + sum(map(int.__eq__, before, after))", "follows a wrong one"),
+    (
+        "output_distribution",
+        "    kept =",
+        "    claimed = drawn\n    kept =",
+        "one distribution for both",
+    ),
+    ("output_distribution", "max(0, px - qx)", "px", "resampled from p"),
+    ("prompt_lookup", "len(text) - 1,", "len(text),", "matched itself"),
+    ("prompt_lookup", "len(text) - 1, n - 1, -1", "n, len(text)", "earliest"),
+    ("converged_length", "same + 1", "same", "first token that changed"),
+    ("converged_length", "min(len(after), same + 1)", "same + 1", "cannot pass the length"),
+    (
+        "converged_length",
+        "same + 1",
+        "1 + sum(map(int.__eq__, before, after))",
+        "follows a wrong one",
+    ),
     ("window_parents", "at - w", "at - 1", "one long chain"),
     ("window_parents", "(n - 1)", "n", "N - 1 levels"),
     ("window_parents", "at - 1 if", "-1 if", "oldest level is a chain"),
@@ -162,8 +167,6 @@ MISTAKES = [
     ("estimate_alpha", "kept < sent", "1", "no rejection"),
     ("overall_speedup", " * (1 + extra)", "", "needs a prefill too"),
     ("overall_speedup", "(1 + extra)", "(1 + extra) / gain", "sped the prefill"),
-    ("withdrawn_law", "    kept =", "    threshold = 0\n    kept =", "did no harm"),
-    ("withdrawn_law", "sum(qx for qx in q if qx < threshold)", "0", "not a rejection"),
     (
         "tree_positions",
         "root_position if parent < 0 else positions[parent]",
@@ -175,9 +178,9 @@ MISTAKES = [
     ("best_size", " / seconds[n]", "", "Divide"),
     ("best_size", "1 + sum", "sum", "one token from the target"),
     ("best_size", "range(len(seconds))", "range(1, len(seconds))", "no draft tokens"),
-    ("second_chance", "owed[second] / sum(owed)", "p[second]", "residual"),
-    ("second_chance", " / (1 - q[first])", "", "without the first"),
-    ("second_chance", " / sum(owed)", "", "sum to 1"),
+    ("second_sibling", "shortfalls[second] / sum(shortfalls)", "p[second]", "residual"),
+    ("second_sibling", " / (1 - q[first])", "", "without the first"),
+    ("second_sibling", " / sum(shortfalls)", "", "sum to 1"),
     ("predict_speedup", "torch.minimum(p, q)", "(p * q)", "independent draws"),
     ("predict_speedup", "range(k + 1)", "range(1, k + 1)", "own token"),
     ("predict_speedup", " / temperature", "", "temperature"),
@@ -240,8 +243,6 @@ MISTAKES = [
     ("misplaced", "{*expected, *found}", "expected", "never writes"),
     ("can_flip", "2 * error", "error", "both"),
     ("can_flip", "[-2:]", "[:: len(logits) - 1]", "runner-up"),
-    ("lenient_law", "slack * px", "px", "slack"),
-    ("lenient_law", "1 - sum(kept)", "1 - sum(map(min, p, q))", "fewer rejections"),
     ("p95", "count - 1", "-1", "slowest"),
     ("p95", "sorted(times)", "times", "sort"),
     ("requests_that_fit", "sum(caches)", "caches[0]", "draft keeps a KV cache"),
@@ -318,17 +319,12 @@ def report_on(source, name):
     return check(namespace[name])
 
 
-@pytest.mark.parametrize("name", [name for name in EXERCISES if name not in RETIRED])
+@pytest.mark.parametrize("name", EXERCISES)
 def test_the_stub_is_not_attempted_and_the_solution_passes(name):
     stub = re.search(rf"(def {name}\(.*\n    raise NotImplementedError)\s+check\({name}\)", TEXT)[1]
     assert repr(report_on(stub, name)) == f"{name}: not attempted yet."
     assert report_on(SOLUTION[name], name).status == "passed"
     assert stub.splitlines()[0] == SOLUTION[name].splitlines()[0]
-
-
-@pytest.mark.parametrize("name", sum(FIRST_EDITION_EXERCISES.values(), []))
-def test_a_first_edition_answer_still_passes(name):
-    assert report_on((SOLUTION | RETIRED)[name], name).status == "passed"
 
 
 def test_the_token_rule_is_not_taken_for_block_verification():
@@ -347,7 +343,7 @@ def test_a_check_leaves_torchs_random_numbers_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "right", "wrong", "hint"), MISTAKES)
 def test_a_known_mistake_gets_its_hint_and_a_failing_input(name, right, wrong, hint):
-    solution = (SOLUTION | RETIRED)[name]
+    solution = SOLUTION[name]
     assert right in solution
     report = report_on(solution.replace(right, wrong), name)
     assert report.status == "failed"

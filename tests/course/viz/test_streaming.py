@@ -11,7 +11,7 @@ from jupyter_client.manager import KernelManager
 
 from specdec_lab.course import viz
 from specdec_lab.course.toys import toy_pair
-from specdec_lab.course.viz import live, requests, throttle
+from specdec_lab.course.viz import batching, live, runner
 from tests.notebooks import ROOT
 
 pytestmark = pytest.mark.slow
@@ -39,32 +39,32 @@ def colab(monkeypatch):
 
 @pytest.fixture
 def stopped_clock(monkeypatch):
-    monkeypatch.setattr(throttle, "perf_counter", lambda: 0)
+    monkeypatch.setattr(runner, "perf_counter", lambda: 0)
 
 
 def test_frames_are_a_tenth_of_a_second_apart_and_include_the_last(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(throttle, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(runner, "perf_counter", lambda: clock.now)
 
     def steps():
         for number in range(10):
             clock.now += 0.03
             yield number
 
-    assert list(throttle.throttle(steps())) == [0, 4, 8, 9]
+    assert list(runner.throttle(steps())) == [0, 4, 8, 9]
 
 
 def test_the_last_frame_is_shown_before_an_error(stopped_clock):
     shown = []
     with pytest.raises(ZeroDivisionError):
-        shown.extend(throttle.throttle(6 // number for number in (3, 2, 1, 0)))
+        shown.extend(runner.throttle(6 // number for number in (3, 2, 1, 0)))
     assert shown == [2, 6]
 
 
 def test_fast_steps_draw_only_the_first_and_the_last_frame(stopped_clock, monkeypatch):
     shown = []
     screen = SimpleNamespace(update=lambda html: shown.append(html.data))
-    for module in live, requests:
+    for module in live, batching:
         monkeypatch.setattr(module, "display", lambda *_, **__: screen)
     target, draft = toy_pair()
     viz.race(target, draft, "the", max_new_tokens=30)
@@ -80,8 +80,8 @@ def test_drawing_is_not_counted_in_the_batch_playgrounds_speeds(monkeypatch):
     def report(seconds_to_draw):
         ticks = count()
         drawing = []
-        monkeypatch.setattr(requests, "now", lambda: next(ticks) / 100 + sum(drawing))
-        monkeypatch.setattr(requests, "_table", lambda *_: drawing.append(seconds_to_draw))
+        monkeypatch.setattr(batching, "now", lambda: next(ticks) / 100 + sum(drawing))
+        monkeypatch.setattr(batching, "_table", lambda *_: drawing.append(seconds_to_draw))
         panel = viz.batch_playground(*toy_pair(), ["the", "a dog"])
         list(panel.frames())
         return panel.status.value

@@ -41,7 +41,7 @@ def test_part_of_a_character_is_named_and_not_shown_as_a_replacement_character()
 def test_a_recorded_benchmark_shows_its_interval_and_its_processor():
     (axes,) = viz.recorded_benchmark("methods-1.7b", {"mine": "draft, K=3"}).axes
     texts = [text.get_text() for text in axes.texts]
-    assert {"mine", "2.66", "2.03x (1.79–2.28)"} <= set(texts)
+    assert {"mine", "2.66", "2.03x (1.77–2.33)"} <= set(texts)
     assert any("AMD EPYC" in text for text in texts)
     with pytest.raises(ValueError, match="Choose from: .*drafts-1.7b"):
         viz.recorded_benchmark("drafts", [])
@@ -98,8 +98,7 @@ def test_the_setup_report_marks_the_chosen_profile(capsys):
     assert "| default *" not in output
 
 
-def test_the_method_chart_takes_both_names_of_acceptance_length():
-    figure = viz.method_chart(measure="acceptance length")
-    assert viz.method_chart(measure="tokens a pass")._repr_png_() == figure._repr_png_()
+def test_the_method_chart_names_its_measures():
+    assert viz.method_chart(measure="acceptance length")._repr_png_()
     with pytest.raises(ValueError, match="Choose from: .*acceptance length"):
         viz.method_chart(measure="tokens")

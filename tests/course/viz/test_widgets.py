@@ -11,8 +11,8 @@ import specdec_lab as sl
 from specdec_lab.course import viz
 from specdec_lab.course.exercises import gallery
 from specdec_lab.course.toys import layered_toy, spelling_toy, toy_pair
-from specdec_lab.course.viz import hardware
-from specdec_lab.utils.interrupts import interrupt_when
+from specdec_lab.course.viz import when_it_pays
+from specdec_lab.utils.progress import interrupt_when
 from specdec_lab.verify import verify
 from tests.tiny import spy_on_passes, tiny
 from tests.tiny_tokenizers import byte_level, sentencepiece
@@ -234,9 +234,9 @@ def test_temperature_shows_the_trend_and_not_one_seeds_luck():
 )
 def test_the_predictions_for_gpus_are_those_that_lesson_06_describes(gpu, graphs, billions, winner):
     def speedup(name):
-        return hardware.predicted_speedup(hardware.METHODS[name], gpu, graphs, billions)
+        return when_it_pays.predicted_speedup(when_it_pays.METHODS[name], gpu, graphs, billions)
 
-    assert max(hardware.METHODS, key=speedup) == winner
+    assert max(when_it_pays.METHODS, key=speedup) == winner
 
 
 def test_the_calculator_charges_nothing_for_lookup_and_shows_slow_speeds():
@@ -291,7 +291,7 @@ def test_each_of_the_playgrounds_controls_reaches_the_models(monkeypatch):
 
 def test_a_playground_of_methods_keeps_each_drafter_between_runs():
     target, _ = toy_pair()
-    methods = {name: {"method": name} for name in ("ngram", "suffix")}
+    methods = {"ngram": {"method": "ngram"}, "suffix": {"method": "suffix", "shared": True}}
     panel = viz.method_playground(target, methods, prompt="a", new_tokens=8)
     accepted = []
     for method in "ngram", "ngram", "suffix", "suffix":
@@ -305,7 +305,7 @@ def test_the_playground_reports_a_difference_that_rounding_cannot_explain(monkey
     def verify_with_negated_logits(draft, logits, *rest):
         return verify(draft, -logits if draft.nodes else logits, *rest)
 
-    monkeypatch.setattr("specdec_lab.decode.verify", verify_with_negated_logits)
+    monkeypatch.setattr("specdec_lab.generation.verify", verify_with_negated_logits)
     panel = viz.playground(*toy_pair())
     panel.prompt.value = "the"
     run_to_end(panel)

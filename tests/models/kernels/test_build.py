@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from specdec_lab.models.kernels import build, instruction_sets, native
-from specdec_lab.models.kernels.panels import Panels
-from tests.models.test_llama import needs_panels
+from specdec_lab.models.kernels import build, native
+from specdec_lab.models.kernels import build as instruction_sets
+from specdec_lab.models.kernels.native import Panels
+from tests.models.scoring import needs_panels
 from tests.tiny import tiny
 
 AVX512 = ["avx512_f", "avx512_bw"]

@@ -6,8 +6,8 @@ import torch
 import specdec_lab as sl
 from specdec_lab.models import attention
 from specdec_lab.models.base import Request
-from specdec_lab.models.kernels.operators import NativeOperators, Operators
-from tests.models.test_llama import TEXT, needs_panels
+from specdec_lab.models.llama_layers import NativeOperators, Operators
+from tests.models.scoring import TEXT, needs_panels
 from tests.tiny import tiny
 
 pytestmark = needs_panels

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from specdec_lab.models.kernels import build, instruction_sets, native
+from specdec_lab.models.kernels import build, native
+from specdec_lab.models.kernels import build as instruction_sets
 from specdec_lab.models.kernels.linear import QUANTIZED_BYTES
-from specdec_lab.models.kernels.panels import Panels
-from tests.models.test_llama import needs_panels
+from specdec_lab.models.kernels.native import Panels
+from tests.models.scoring import needs_panels
 
 pytestmark = needs_panels
 SUPPORTED = {each.name: each for each in instruction_sets.supported()}

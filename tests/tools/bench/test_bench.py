@@ -10,12 +10,13 @@ from scipy.stats import t
 
 import specdec_lab as sl
 from specdec_lab import __main__ as cli
+from specdec_lab import costs
 from specdec_lab.course.toys import toy_pair
-from specdec_lab.tools.bench import command, contenders, costs, metrics, report
-from specdec_lab.tools.bench.answer import Answer
+from specdec_lab.tools.bench import benchmark, command, metrics, report
+from specdec_lab.tools.bench.benchmark import interleave
 from specdec_lab.tools.bench.figure import speedup_figure
+from specdec_lab.tools.bench.metrics import Answer
 from specdec_lab.tools.bench.results import Results
-from specdec_lab.tools.bench.run import interleave
 from specdec_lab.tools.bench.turns import take_turns
 from specdec_lab.utils.files import DATA
 from tests.notebooks import ROOT
@@ -41,12 +42,12 @@ def pass_clock(monkeypatch):
         return forward(model, request)
 
     monkeypatch.setattr(sl.Model, "forward", ticking)
-    monkeypatch.setattr("specdec_lab.models.device.clock.perf_counter", lambda: now[0])
+    monkeypatch.setattr("specdec_lab.models.device.perf_counter", lambda: now[0])
 
 
 def test_a_slow_down_shows_beside_full_acceptance(pass_clock):
     twin, _ = toy_pair()
-    engines = [contenders.ours(twin, {"plain": None, "twin": sl.ModelDrafter(twin)})]
+    engines = [benchmark.ours(twin, {"plain": None, "twin": sl.ModelDrafter(twin)})]
     row = cells(report.summary(list(interleave(engines, [("toy", [0])], 21))), "twin")
     assert float(row[2].removesuffix("x")) < 1
     assert row[-2:] == ["100%", "1 of 1"]
@@ -150,7 +151,7 @@ def test_acceptance_by_position():
         def propose(self, context):
             return sl.Draft.chain((context.tokens[-1] + step) % 3 for step in (1, 2, 2, 2))
 
-    engines = contenders.ours(target, {"plain": None, "ours": WrongAtTheThird()})
+    engines = benchmark.ours(target, {"plain": None, "ours": WrongAtTheThird()})
     figures = metrics.figures([("toy", engines([0], 12))], "ours")
     assert figures.acceptance_by_position == [1, 1, 0]
     assert figures.identical == 1 and figures.peak_bytes > 0

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from specdec_lab.tools.bench import http_client
-from specdec_lab.tools.bench.http_client import HttpClient, StatusError
+from specdec_lab.tools.bench import server as http_client
+from specdec_lab.tools.bench.server import HttpClient, StatusError
 from tests.notebooks import ROOT
 
 CLIENTS = 120  # more than httpx2's default limit on connections

@@ -8,8 +8,8 @@ import pytest
 from pyarrow import parquet
 
 from specdec_lab.models.prompts import encode_prompt
-from specdec_lab.tools.bench import prompt_files
-from specdec_lab.tools.bench.prompts import read_prompts
+from specdec_lab.tools import prompts as prompt_files
+from specdec_lab.tools.prompts import read_prompts
 from tests.tiny import word_tokenizer
 
 CLEAN = [("chat", 'Año; "nuevo", sí'), ("code", "def f():\n    return 1"), ("chat", "三")]
@@ -142,7 +142,7 @@ def test_a_chat_keeps_its_system_message_and_an_instruction_its_input(tmp_path):
         ("p.csv", "Input,,Output\ntask,prompt,score\na,b,c", "line 1 and line 2 could each"),
         ("p.csv", "task,prompt\nqa,Why?\nprompt,task\nHow?,qa", "line 1 and line 3 could each"),
         ("p.csv", "words,type\nWhy is the sky blue?,text\nWrite a loop,code", "not a header"),
-        ("p.csv", "words,type\n\nHello,prompt\nWrite a loop,source code", "not a header"),
+        ("p.csv", "words,type\n\nHello,prompt\nWrite a loop,source code", "may be data"),
         ("p.csv", 'words,type\n"Fill in:\ninput\nHere",a\nWrite,b', "not a header"),
         ("p.csv", "Why is the sky blue?,text\nWrite a loop,code", "line 1 may be data"),
         ("p.jsonl", '["qa", "Why?"]', "line 1 is a list of texts"),
@@ -164,6 +164,17 @@ def test_a_chat_keeps_its_system_message_and_an_instruction_its_input(tmp_path):
         ("p.xls", b"\xd0\xcf\x11\xe0", "none of the endings.*CSV UTF-8"),
         ("p.txt", "fine\n" + "a" * 1_000_001, "line 2 has a prompt of over"),
         ("p.txt", "a\n" * 1_000_001, "past the limit"),
+        ("p.csv", "Why is the sky blue?,text\nWrite a loop,python code", "line 1 may be data"),
+        ("p.csv", "Translate this,text\nWrite a loop,code", "line 1 may be data"),
+        ("p.csv", "Why is the sky blue?,prompt\nWrite a loop,code", "line 1 may be data"),
+        ("p.csv", "request,type,\nWhy is it?,question,hard\nAdd up,code task,easy", "may be data"),
+        ("p.csv", "request\nFill in the field: name, text, date\nAdd up, stop, now", "may be data"),
+        ("p.txt", "Why is the sky blue?\tquestion\nWrite a loop\tcode task", "may be data"),
+        ("p.csv", "prompt,topic\nWhy?,a\ntopic,prompt\nb,How?", "could each be the header"),
+        ("p.csv", "prompt,system,system\nWhy?,a,b", 'two columns called "system"'),
+        ("p.jsonl", '{"instruction": "Summarise.", "text": "A passage"}', 'Call it "input"'),
+        ("p.txt", "<!DOCTYPE html>\n<html>", "a web page"),
+        ("p.txt", "{\\rtf1\\ansi", "rich text"),
         ("p.txt", " \n", "has no prompts"),
     ],
     ids=lambda value: str(value)[:20],
@@ -262,6 +273,12 @@ def test_a_file_that_is_huge_once_unpacked(tmp_path, monkeypatch):
             'task,prompt\na,    x = 1\nb,"  y\n  z"\nc, Why?',
             ["    x = 1", "  y\n  z", "Why?"],
         ),
+        ("p.txt", "Hi\nprompt, answer\nSing, now\nGo", ["Hi", "prompt, answer", "Sing, now", "Go"]),
+        ("p.csv", "Prompt\nprompt,difficulty\nWhy?,hard", ["Why?"]),
+        ("p.csv", "My set, made in May\nprompt,difficulty\nWhy?,hard", ["Why?"]),
+        ("p.csv", "Exported,2026-01-01,by me\nprompt,difficulty\nWhy?,hard", ["Why?"]),
+        ("p.csv", "| prompt | id |\n| --- | --- |\n| Why? | 1 |", ["Why?"]),
+        ("p.json", '{"questions": ["Who?"], "context": "Ann did."}', ["Who?\n\nAnn did."]),
         ("p.csv", "prompt\n    x = 1", ["    x = 1"]),
         ("p.txt", "    x = 1\n Why?", ["    x = 1", "Why?"]),
         ("p.txt", "\ufeffOne\n\ufeffTwo\n", ["One", "Two"]),
@@ -280,3 +297,25 @@ def test_the_turns_before_a_prompt_are_kept(tmp_path):
     for history in [["Hi", "Hello"]], earlier, '[["Hi", "Hello"]]':
         entry = {"instruction": "Why?", "input": "", "system": "Be brief.", "history": history}
         assert read(tmp_path, "p.jsonl", lines([entry])) == expected
+
+
+@pytest.mark.parametrize(
+    ("entry", "roles"),
+    [
+        ({"prompts": ["Hi"], "system_prompt": "Be brief."}, "system user"),
+        ({"messages": [user("Hi")], "history": [["Why?", "So."]]}, "user assistant user"),
+        (
+            {"messages": [user("Hi"), {"role": "assistant"}, {"role": "tool", "content": "3"}]},
+            "user assistant tool",
+        ),
+    ],
+)
+def test_no_message_of_a_request_is_dropped(entry, roles, tmp_path):
+    ((_, messages),) = read(tmp_path, "p.json", json.dumps(entry))
+    assert [message["role"] for message in messages] == roles.split()
+
+
+def test_a_timestamp_in_parquet_is_passed_over(tmp_path):
+    times = pyarrow.array([1], pyarrow.timestamp("ns"))
+    parquet.write_table(pyarrow.table({"prompt": ["Hi"], "at": times}), tmp_path / "p.parquet")
+    assert read_prompts(tmp_path / "p.parquet") == [("prompts", "Hi")]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from specdec_lab.tools.bench.prompts import choose, read_prompts
+from specdec_lab.tools.prompts import choose, read_prompts
 
 LINES = [
     {"question_id": 1, "category": "writing", "turns": ["Año\u2028nuevo", "a second turn"]},

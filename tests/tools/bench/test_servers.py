@@ -12,9 +12,9 @@ import pytest
 
 import specdec_lab as sl
 from specdec_lab import __main__ as cli
+from specdec_lab.course.practice import practice_server
 from specdec_lab.course.toys import toy_pair
-from specdec_lab.tools.bench import server_command
-from specdec_lab.tools.bench.practice_server import practice_server
+from specdec_lab.tools.bench import serving
 from specdec_lab.tools.bench.server import Reply, Server
 from specdec_lab.tools.bench.serving import ServerResults
 
@@ -26,6 +26,7 @@ STREAMS = {
     "uncounted": [WORDS, {"choices": [{"finish_reason": "stop"}]}],
     "abort": [WORDS, END | {"choices": [{"finish_reason": "abort"}]}],
     "per request": [
+        WORDS,
         END,
         {
             "metrics": {
@@ -35,6 +36,7 @@ STREAMS = {
     ],
     "llama": [WORDS, END | {"timings": {"draft_n": 8, "draft_n_accepted": 6}}],
     "sglang": [
+        WORDS,
         END,
         {
             "sglext": {
@@ -49,6 +51,10 @@ FAILED_STREAMS = {
     "error after words": f'data: {json.dumps(WORDS)}\n\nerror: {{"message": "no slot"}}\n\n{DONE}',
     "error event": f"data: {json.dumps(WORDS)}\n\nevent: error\ndata: no slot\n\n{DONE}",
     "bare error": f'data: {json.dumps(WORDS)}\n\n{{"error": "no slot"}}\n\n{DONE}',
+    "error in a choice": 'data: {"choices": [{"text": "a", "error": "no slot"}]}\n\n' + DONE,
+    "carriage returns": f"data: {json.dumps(WORDS)}\r\rerror: no slot\r\r{DONE}",
+    "timed out": 'data: {"choices": [{"text": "a", "finish_reason": "timeout"}]}\n\n',
+    "only a count": f"data: {json.dumps(END)}\n\n",
     "only the end": DONE,
     "only a role": 'data: {"choices": [{"delta": {"role": "user"}, "finish_reason": "stop"}]}\n\n',
 }
@@ -85,7 +91,8 @@ def server(tmp_path, monkeypatch):
             if text == "move":
                 return self.reply(302, "")
             if text in ("whole", "html"):
-                return self.reply(200, json.dumps(END, indent=1) if text == "whole" else "<html>")
+                whole = {"choices": [{"message": {"content": "hello"}, "finish_reason": "stop"}]}
+                return self.reply(200, json.dumps(whole, indent=1) if text == "whole" else "<html>")
             if text in FAILED_STREAMS:
                 return self.reply(200, FAILED_STREAMS[text])
             events = STREAMS.get(text, [WORDS, END])
@@ -209,8 +216,8 @@ def test_an_interrupt_keeps_what_finished_and_the_file_is_never_replaced(server,
         yield next(real(*arguments))
         raise KeyboardInterrupt
 
-    real = server_command.put_under_load
-    monkeypatch.setattr(server_command, "put_under_load", interrupted)
+    real = serving.put_under_load
+    monkeypatch.setattr(serving, "put_under_load", interrupted)
     status, saved = server.bench(["fine"] * 3)
     assert (status, saved["requests"]) == (130, 1)
     assert server.bench(["fine"]) == (1, saved)
@@ -284,5 +291,5 @@ def test_the_practice_server_batches_and_each_client_gets_its_own_answer(monkeyp
 def test_a_failed_or_empty_stream_is_a_failure(server):
     _, saved = server.bench([*FAILED_STREAMS, "fine"])
     *failed, fine = [reply["error"] for reply in saved["replies"]]
-    assert all("no slot" in error for error in failed[:4])
-    assert failed[4:] == ["the reply was empty"] * 2 and fine is None
+    assert all("no slot" in error for error in failed[:6]) and "timeout" in failed[6]
+    assert failed[7:] == ["the reply was empty"] * 3 and fine is None

@@ -13,11 +13,12 @@ from transformers import AutoModelForCausalLM
 
 import specdec_lab as sl
 from scripts.gpu.synthetic import byte_tokenizer
+from scripts.study_layers import Trial, sublayer_shares
 from specdec_lab import __main__ as cli
+from specdec_lab.drafters.self_draft import least_missed
 from specdec_lab.models.base import sublayers_of
-from specdec_lab.tools.bench.run import course_prompts
-from specdec_lab.tools.train import corpus, search
-from specdec_lab.tools.train.command import DEFAULTS, MIN_ANSWER_TOKENS
+from specdec_lab.tools.bench.benchmark import course_prompts
+from specdec_lab.tools.train import DEFAULTS, MIN_ANSWER_TOKENS, corpus
 from specdec_lab.tools.train.distil import DistilTask
 from specdec_lab.tools.train.fit_block import BlockTask
 from specdec_lab.tools.train.fit_heads import EagleTask, MedusaTask
@@ -137,7 +138,7 @@ def test_a_trial_gives_the_first_draft_tokens_of_a_real_run():
     target = sl.load(tiny(num_hidden_layers=3))
     skip = sublayers_of([1])
     run = sl.generate(target, PROMPT, drafter=sl.SelfDrafter(skip), max_new_tokens=20)
-    tried = search.Trial(target, [(PROMPT, run.tokens)]).draft_logits(skip).argmax(-1).tolist()
+    tried = Trial(target, [(PROMPT, run.tokens)]).draft_logits(skip).argmax(-1).tolist()
     emitted = 0
     for step in run.steps:
         assert draft_tokens_of(step)[:1] in ([], [tried[emitted - 1]])
@@ -150,10 +151,10 @@ def test_the_search_finds_the_sublayers_that_do_nothing():
     source.model.layers[1].mlp.down_proj.weight.data *= 0.001
     source.model.layers[2].self_attn.o_proj.weight.data *= 0.001
     target = sl.load(source)
-    trial = search.Trial(target, [(PROMPT, sl.generate(target, PROMPT, max_new_tokens=9).tokens)])
-    found = islice(search.least_missed(search.sublayer_shares(target), trial.overlap), 2)
+    trial = Trial(target, [(PROMPT, sl.generate(target, PROMPT, max_new_tokens=9).tokens)])
+    found = islice(least_missed(sublayer_shares(target), trial.overlap), 2)
     assert set(found) == {(1, "mlp"), (2, "attention")}
-    assert sum(search.sublayer_shares(target).values()) == pytest.approx(
+    assert sum(sublayer_shares(target).values()) == pytest.approx(
         1 - 64 * 32 / target.parameter_count
     )
 
@@ -214,7 +215,7 @@ def test_each_task_learns_the_texts_that_it_is_shown(task_class, monkeypatch):
     monkeypatch.setattr(corpus, "NEW_TOKENS", 16)
     source = tiny()
     target = sl.load(source)
-    plan = corpus.Plan(
+    plan = corpus.CorpusPlan(
         answers=4, layers=(1, 1, 0, 2) if task_class in (Eagle3Task, BlockTask) else (1, 2)
     )
     (texts,) = corpus.write_batch(target, [PROMPT], [sl.Sampler(0.8, seed=0)], plan)
@@ -230,7 +231,7 @@ def test_texts_written_in_a_batch_carry_the_targets_own_states(monkeypatch, tmp_
     source = tiny(vocab_size=256, max_position_embeddings=512)
     target = sl.load(source, tokenizer=byte_tokenizer())
     target.end_tokens = tuple(range(60))  # so that some answers have no token at all
-    plan = corpus.Plan(answers=3, together=3, layers=(1, 2))
+    plan = corpus.CorpusPlan(answers=3, together=3, layers=(1, 2))
     written = corpus.write_corpus(target, 4, tmp_path, plan)
     texts = [text for answers in written for text in answers]
     for text in texts:

@@ -45,7 +45,7 @@ def clock(monkeypatch):
         return forward_batch(model, requests)
 
     monkeypatch.setattr(sl.Model, "forward_batch", timed_forward_batch)
-    monkeypatch.setattr("specdec_lab.models.device.clock.perf_counter", lambda: state.now)
-    for module in "cost_model", "trials", "stages", "tune":
-        monkeypatch.setattr(f"specdec_lab.tools.tune.{module}.perf_counter", lambda: state.now)
+    monkeypatch.setattr("specdec_lab.models.device.perf_counter", lambda: state.now)
+    for module in "tune.cost_model", "tune.trials", "tune.stages", "tune":
+        monkeypatch.setattr(f"specdec_lab.tools.{module}.perf_counter", lambda: state.now)
     return state

@@ -8,11 +8,11 @@ import pytest
 
 import specdec_lab as sl
 from specdec_lab.tools.bench.server import Reply
-from specdec_lab.tools.tune import engine_stages
-from specdec_lab.tools.tune.engine_costs import EngineCosts
-from specdec_lab.tools.tune.engine_drafters import engine_drafter
+from specdec_lab.tools.tune import servers as engine_stages
+from specdec_lab.tools.tune.cost_model import EngineCosts
 from specdec_lab.tools.tune.engines import ENGINES, Setting
-from tests.tools.tune.test_tune import tune
+from specdec_lab.tools.tune.proposals import engine_drafter
+from tests.tools.tune.tuning import tune
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,7 @@ def slow_engine(folders, clock, monkeypatch):
         clock.now = before
 
     monkeypatch.setattr(engine_stages, "server_for", server_for)
-    monkeypatch.setattr("specdec_lab.tools.tune.tune.check_servers", lambda plan: None)
+    monkeypatch.setattr("specdec_lab.tools.tune.check_servers", lambda plan: None)
     monkeypatch.setattr(engine_stages, "perf_counter", lambda: clock.now)
     return slowdowns
 
@@ -107,7 +107,7 @@ SERVED = {"engine": "llama.cpp", "llama_server": "server", "gguf": ["t", "d"], "
 
 
 def test_a_slow_plain_probe_is_repeated(folders, slow_engine, monkeypatch):
-    monkeypatch.setattr("specdec_lab.tools.tune.tune.PROBING_ENDS", 0)  # time for one round
+    monkeypatch.setattr("specdec_lab.tools.tune.PROBING_ENDS", 0)  # time for one round
     slow_engine.append(1.5)
     advice = tune(folders, "good", **SERVED)
     costs = advice.study.engine_costs

@@ -9,14 +9,14 @@ import pytest
 
 import specdec_lab as sl
 from specdec_lab.tools.tune import compatibility
+from specdec_lab.tools.tune.compatibility import notes_on_the_plan
 from specdec_lab.tools.tune.cost_model import Speedup
 from specdec_lab.tools.tune.engines import ENGINES
-from specdec_lab.tools.tune.notes import notes_on_the_plan
 from tests.models.families import tiny_of
 from tests.shell import require_bash
 from tests.tiny import tiny
 from tests.tiny_tokenizers import byte_level, sentencepiece
-from tests.tools.tune.test_tune import PROMPTS, tune
+from tests.tools.tune.tuning import PROMPTS, tune
 
 pytestmark = pytest.mark.slow
 

@@ -6,29 +6,8 @@ import subprocess
 import pytest
 
 import specdec_lab as sl
-from specdec_lab.tools.sampling_options import Sampling
-from specdec_lab.tools.tune.engines import ENGINES, Setting
-from specdec_lab.tools.tune.export import Export
-from specdec_lab.tools.tune.plan import Plan
 from tests.shell import require_bash
-
-
-def exported(engine, target, draft, temperature=0.0, gpus=1, nodes=1, concurrency=1, tokens=12):
-    plan = Plan(
-        drafts=[draft] if draft else [],
-        engine_name=engine,
-        concurrency=concurrency,
-        max_new_tokens=tokens,
-        sampling=Sampling(temperature),
-        card=None,
-        gpus=gpus,
-        nodes=nodes,
-        budget=1,
-        device=None,
-        dtype=None,
-    )
-    setting = Setting(3, draft, None if draft else ENGINES[engine].lookups[0])
-    return Export(plan, target, setting, 512, "float32").text(engine)
+from tests.tools.tune.tuning import exported
 
 
 def commands(script, tmp_path):

@@ -6,13 +6,11 @@ import pytest
 
 import specdec_lab as sl
 from specdec_lab.tools.bench.turns import after_prefill
-from specdec_lab.tools.replay import replay
+from specdec_lab.tools.tune.compatibility import UNCONVERTED, head_problem, load_head
 from specdec_lab.tools.tune.cost_model import Latencies, Latency, MeanRequest
-from specdec_lab.tools.tune.engine_drafters import engine_drafter
 from specdec_lab.tools.tune.engines import ENGINES, Head, Setting
 from specdec_lab.tools.tune.export import Export
-from specdec_lab.tools.tune.heads import UNCONVERTED, head_problem, load_head
-from specdec_lab.tools.tune.proposals import block_proposals, head_proposals
+from specdec_lab.tools.tune.proposals import Replayer, engine_drafter, replay
 from specdec_lab.trace import Counts
 from tests.tiny import tiny
 from tests.trained import untrained
@@ -27,7 +25,7 @@ def test_a_replay_counts_what_a_run_does(method, tmp_path):
     head, model = load_head(str(tmp_path / "head"), target)
     prompt = [0, 1, 2, 1]
     answer = sl.generate(target, prompt, max_new_tokens=80)  # more than a chunk
-    proposals = head_proposals(model, target, prompt, answer, sl.Sampler(), samples_draft=True)
+    proposals = Replayer(target, prompt, answer, sl.Sampler(), True).of_head(model)
     drafter = engine_drafter(Setting(3, head=head), ENGINES["vllm"], target, {head.name: model})
     counts = after_prefill([sl.generate(target, prompt, drafter=drafter, max_new_tokens=80)])
     replayed = replay(proposals, 3)
@@ -44,7 +42,7 @@ def test_a_replay_counts_what_a_block_drafter_does(method, engine, tmp_path):
     assert (head.method, head.largest_k) == (method, 7)
     prompt = [0, 1, 2, 1]
     answer = sl.generate(target, prompt, max_new_tokens=40)
-    proposals = block_proposals(model, target, prompt, answer, sl.Sampler(), samples_draft=True)
+    proposals = Replayer(target, prompt, answer, sl.Sampler(), True).of_block(model)
     drafter = engine_drafter(Setting(7, head=head), ENGINES[engine], target, {head.name: model})
     counts = after_prefill([sl.generate(target, prompt, drafter=drafter, max_new_tokens=40)])
     replayed = replay(proposals, 7)

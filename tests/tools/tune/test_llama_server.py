@@ -17,7 +17,7 @@ import pytest
 
 from specdec_lab import __main__ as cli
 from specdec_lab.tools.profiles import MIDDLE, SMALLEST
-from tests.tools.tune.test_export import exported
+from tests.tools.tune.tuning import exported
 
 PROGRAM = os.environ.get("SPECDEC_LLAMA_SERVER")
 FOLDER = os.environ.get("SPECDEC_GGUF")

@@ -4,10 +4,8 @@ import pytest
 
 import specdec_lab as sl
 from specdec_lab.course.toys import toy_pair
-from specdec_lab.tools.replay import replay
-from specdec_lab.tools.tune.engine_drafters import EngineLookup, engine_drafter
 from specdec_lab.tools.tune.engines import ENGINES, Lookup, Setting
-from specdec_lab.tools.tune.proposals import draft_proposals, lookup_proposals, translated_proposals
+from specdec_lab.tools.tune.proposals import EngineLookup, Replayer, engine_drafter, replay
 
 
 @pytest.mark.slow
@@ -27,10 +25,11 @@ def test_deterministic_proposals_replay_exactly(name, temperature):
     for setting in (setting for source in sources for setting in source.at_every_k()):
         drafter = engine_drafter(setting, engine, target, {"draft": draft})
         run = sl.generate(target, prompt, drafter=drafter, **options)
+        replayer = Replayer(target, prompt, answer, sampler, samples_draft=False)
         if setting.lookup:
-            proposals = lookup_proposals(EngineLookup(setting.lookup, 8), target, prompt, answer)
+            proposals = replayer.of_lookup(EngineLookup(setting.lookup, 8))
         else:
-            proposals = draft_proposals(draft, target, prompt, answer, sampler, samples_draft=False)
+            proposals = replayer.of_draft(draft)
         after_prefill = sl.Run(run.steps[1:])
         assert replay(proposals, setting.k) == after_prefill.counts, setting
 
@@ -43,7 +42,9 @@ def test_sampled_proposals_replay_with_the_right_acceptance_rate():
 
     def alpha(samples_draft):
         sampler = sl.Sampler(1, seed=1)
-        return replay(draft_proposals(draft, target, [0], answer, sampler, samples_draft), 3).alpha
+        return replay(
+            Replayer(target, [0], answer, sampler, samples_draft).of_draft(draft), 3
+        ).alpha
 
     assert alpha(True) == pytest.approx(0.6, abs=0.03)  # the overlap; matching two draws gives 0.29
     assert alpha(False) == pytest.approx(0.1, abs=0.03)  # p of the draft's likeliest token
@@ -74,6 +75,6 @@ def test_a_draft_with_another_tokenizer_replays_about_right(method, temperature)
 
     answer = sl.generate(target, [0], **options)
     sampler = sl.Sampler(temperature, seed=1)
-    replayed = replay(translated_proposals(drafter(1), target, [0], answer, sampler), 3)
+    replayed = replay(Replayer(target, [0], answer, sampler, True).of_translation(drafter(1)), 3)
     real = sl.generate(target, [0], drafter=drafter(3), **options)
     assert replayed.alpha == pytest.approx(real.acceptance_rate, abs=0.08 * temperature + 1e-9)

@@ -8,14 +8,7 @@ import specdec_lab as sl
 from specdec_lab import __main__ as cli
 from specdec_lab.tools.tune import stages, trials
 from specdec_lab.tools.tune.cost_model import Speedup
-
-PROMPTS = [f"Prompt {n} is {'ab' * n}" for n in range(8)]
-
-
-def tune(folders, *drafts, prompts=PROMPTS, **options):
-    options = {"max_new_tokens": 24, "budget": 2000} | options
-    paths = [getattr(folders, name) for name in drafts]
-    return sl.tune(folders.target, prompts, drafts=paths, **options)
+from tests.tools.tune.tuning import PROMPTS, tune
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ void in_parallel(Task *task, const void *arguments, int64_t count, int64_t small
 /* multiply.c */
 EXPORT void multiply(const Matrix *matrix, const float *x, float *y, int64_t rows);
 
-/* operators.c */
+/* layers.c */
 EXPORT void norm(const float *x, const float *weight, float *y, int64_t rows, int64_t width,
                  float eps);
 EXPORT void gate(const float *x, float *y, int64_t rows, int64_t width);

@@ -1,0 +1,471 @@
+"""The figures of lesson 17."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import accumulate
+from operator import mul
+
+import ipywidgets as w
+import torch
+
+from specdec_lab import theory
+from specdec_lab.course.viz.drawing import Box, Drawing, Plot, Text
+from specdec_lab.course.viz.explorer import Explorer, Frame, choice, dropdown, slider, stepper
+from specdec_lab.course.viz.when_it_pays import GPUS, GRAPH_MS_A_LAYER, LAPTOP
+from specdec_lab.heads.block import block_mask
+from specdec_lab.theory import pass_seconds
+from specdec_lab.tools.plotting import (
+    BLUE,
+    DARK_ORANGE,
+    GREY,
+    ORANGE,
+    PALE_BLUE,
+    PALE_GREY,
+    PALE_ORANGE,
+)
+from specdec_lab.trace import Kind
+
+# One step of a block drafter, and the mask that trains many blocks at once.
+
+WORDS = ["The", "cat", "sat", "on", "a", "mat"]
+ANCHOR = 2  # the position of "sat"
+DRAFTED = ["on", "the", "mat"]
+LAYER_TOPS = (150, 92)
+CONTEXT_X = 70
+BLOCK_X = 390
+PITCH = 78
+STEP_CAPTIONS = (
+    'The target has read "The cat" and written "sat", which is the anchor. Some of its hidden '
+    "states at each token that it has read are fused into one feature.",
+    "Each draft layer turns those same features into keys and values, with its own projections. "
+    "The features do not go through the layers, so the context costs no attention and no MLP.",
+    "The block is the anchor and three mask tokens. In each layer, every slot attends to the "
+    "context's keys and values, and to all four slots, the later ones included.",
+    "One pass gives a distribution at every mask. A token is drawn from each, and the target "
+    "verifies them as usual. The block's own keys and values are then thrown away.",
+    'The target accepted "on", and corrected the next to "a". It has now read "sat on", so '
+    'their features join the context, and "a" is the next anchor.',
+)
+ANCHORS = (2, 4)
+SLOTS = 3
+CELL = 42
+
+
+def block_stepper() -> Explorer:
+    frames = [Frame(_draw_step(stage), caption) for stage, caption in enumerate(STEP_CAPTIONS)]
+    return stepper(frames, still_frames=(3,))
+
+
+def _draw_step(stage: int) -> Drawing:
+    drawing = Drawing(316)
+    anchor = ANCHOR + 2 * (stage == 4)
+    drawing.note(CONTEXT_X, 304, "context: read by the target")
+    drawing.note(BLOCK_X, 304, "block: one slot each")
+    for index, word in enumerate(WORDS[:anchor]):
+        x = CONTEXT_X + 72 * index
+        drawing.chip(x, 266, word, width=62)
+        drawing.box(x, 214, 62, "feature", PALE_BLUE, BLUE)
+        drawing.arrow((x + 31, 266), (x + 31, 242), colour=BLUE)
+        for top in LAYER_TOPS if stage else ():
+            drawing.box(x + 14, top, 48, "K, V", PALE_BLUE, BLUE)
+            drawing.arrow((x + 4, 214), (x + 4, top + 13), (x + 13, top + 13), colour=BLUE)
+
+    block = [WORDS[anchor], *["mask"] * 3] if stage > 1 else [WORDS[anchor]]
+    for index, word in enumerate(block):
+        drawing.chip(BLOCK_X + PITCH * index, 266, word, "plain" if index else "corrected", 66)
+    for number, top in enumerate(LAYER_TOPS if stage else (), 1):
+        drawing.add(Text(8, top + 13, f"layer {number}", size=12))
+    if stage not in (2, 3):
+        return drawing
+
+    for top in LAYER_TOPS:
+        label = "attention among all slots, and MLP"
+        drawing.box(BLOCK_X, top, 4 * PITCH - 12, label, PALE_ORANGE, DARK_ORANGE)
+        context_end = CONTEXT_X + 72 * anchor - 8
+        drawing.arrow((context_end, top + 13), (BLOCK_X - 2, top + 13), colour=BLUE, width=2)
+    for index in range(4):
+        middle = BLOCK_X + PITCH * index + 33
+        drawing.arrow((middle, 266), (middle, LAYER_TOPS[0] + 28))
+        drawing.arrow((middle, LAYER_TOPS[0]), (middle, LAYER_TOPS[1] + 28))
+    if stage == 3:
+        drawing.box(BLOCK_X + PITCH, 48, 3 * PITCH - 12, "LM head", PALE_GREY, GREY)
+        for index, word in enumerate(DRAFTED, 1):
+            x = BLOCK_X + PITCH * index
+            drawing.arrow((x + 33, LAYER_TOPS[1]), (x + 33, 76))
+            drawing.arrow((x + 33, 48), (x + 33, 32))
+            drawing.chip(x, 6, word, width=66)
+    return drawing
+
+
+def markov_stepper() -> Explorer:
+    captions = (
+        "The one pass has given logits for every slot. Each is torn between two continuations.",
+        "The anchor picks a row of the Markov table. It is added to the first slot's logits, "
+        'and "no" is drawn.',
+        'Now "no" picks the row. It raises "problem" and lowers "course", with no further pass.',
+        "And so on along the block. Only these lookups and additions are sequential.",
+    )
+    frames = [Frame(_draw_markov(drawn), caption) for drawn, caption in enumerate(captions)]
+    return stepper(frames)
+
+
+def _draw_markov(drawn: int) -> Drawing:
+    words = ["!", "no", "problem", "at"]
+    undecided = ["of, or no", "course, or problem", "I, or at"]
+    drawing = Drawing(196)
+    drawing.chip(20, 8, words[0], "corrected", 80)
+    drawing.note(60, 46, "anchor", "center")
+    drawing.box(190, 164, 520, "one pass of the block", PALE_ORANGE, DARK_ORANGE)
+    for slot, label in enumerate(undecided):
+        middle = 255 + 195 * slot
+        drawing.box(middle - 65, 116, 130, label, "#FAFAFA")
+        drawing.arrow((middle, 164), (middle, 144))
+        if slot < drawn:
+            drawing.box(middle - 65, 64, 130, f'+ row of "{words[slot]}"', PALE_BLUE, BLUE)
+            drawing.arrow((middle, 116), (middle, 92))
+            drawing.arrow((middle, 64), (middle, 34))
+            drawing.chip(middle - 40, 8, words[slot + 1], width=80)
+            drawing.arrow((middle - 155, 24), (middle - 67, 76), colour=BLUE, width=2)
+    return drawing
+
+
+def block_mask_stepper() -> Explorer:
+    drafting = (
+        'When drafting after "sat", the cache holds "The cat" alone. Every slot sees every key, so '
+        "the mask is all true."
+    )
+    whole_text = (
+        "In training the target has read the whole text, so every token has a key. The block must "
+        'see only those before its anchor. Even the key of "sat" is hidden: its feature already '
+        'predicts "on".'
+    )
+    many_blocks = (
+        'A second block, at "a", shares the pass and the context\'s keys. It sees more of the '
+        "context, and neither block sees the other."
+    )
+    frames = [
+        Frame(_draw_mask(ANCHORS[:1], ANCHOR), drafting),
+        Frame(_draw_mask(ANCHORS[:1], len(WORDS)), whole_text),
+        Frame(_draw_mask(ANCHORS, len(WORDS)), many_blocks),
+    ]
+    return stepper(frames, still_frames=(0, 2))
+
+
+def _draw_mask(anchors: tuple[int, ...], context_length: int) -> Drawing:
+    height = 22
+    top = 44
+    slots = [(at + slot, "mask" if slot else WORDS[at]) for at in anchors for slot in range(SLOTS)]
+    keys = [*WORDS[:context_length], *(word for _, word in slots)]
+    visible = block_mask(torch.tensor(anchors), SLOTS, context_length)
+    drawing = Drawing(top + height * len(slots) + 8)
+    lefts = [170 + CELL * key + 14 * (key >= context_length) for key in range(len(keys))]
+    drawing.add(Text(lefts[0], 12, "context"), Text(lefts[context_length], 12, "blocks"))
+    for key, (x, word) in enumerate(zip(lefts, keys, strict=True)):
+        drawing.add(Text(x + CELL / 2, top - 10, word, "center", size=11))
+        colour = BLUE if key < context_length else ORANGE
+        fills = [[colour if is_visible else "white"] for is_visible in visible[:, key]]
+        drawing.grid(x, top, fills, CELL, height)
+    for row, (position, word) in enumerate(slots):
+        drawing.add(Text(10, top + height * (row + 0.5), f"{word}, at position {position}"))
+    return drawing
+
+
+# A sequential drafter and two block drafters race on a toy. The times are predicted.
+
+# A word -> the probability of each word that can follow it. SURPRISE goes to all words alike.
+FOLLOWERS = {
+    ".": {"of": 0.6, "no": 0.4},
+    "of": {"course": 1.0},
+    "no": {"problem": 1.0},
+    "course": {",": 1.0},
+    "problem": {",": 1.0},
+    ",": {"I": 0.6, "glad": 0.4},
+    "I": {"can": 1.0},
+    "glad": {"to": 1.0},
+    "can": {"help": 1.0},
+    "to": {"help": 1.0},
+    "help": {".": 1.0},
+}
+RACE_WORDS = list(FOLLOWERS)
+SURPRISE = 0.02
+DRAFT_ERROR = 0.1  # the share of every drafter's q that is spread over all words
+SHOWN_ROUNDS = 6
+AVERAGED_ROUNDS = 400
+
+# GB/s, TFLOP/s, and the number of sequences that share a pass
+HARDWARE = {name: (*rates, 1) for name, rates in ({"CPU": LAPTOP} | GPUS).items()}
+HARDWARE["busy H100"] = (*GPUS["H100"], 256)
+# Billions of weights, and layers
+TARGET = (8.0, 32)
+DRAFTER = (1.0, 5)
+MARKOV_HEAD = (0.04, 0.5)
+SEQUENTIAL, BLOCK, MARKOV = DRAFTERS = ("sequential", "block", "block + Markov head")
+LANE = 92
+LEFT = 10
+TRACK_WIDTH = 700
+
+
+@dataclass(frozen=True)
+class Round:
+    verdicts: list[tuple[str, Kind]]
+    emitted: int
+
+
+@cache
+def _tables(temperature: float, k: int) -> list[list[list[float]]]:
+    """Entry d is the distribution of the word d + 1 places after each word."""
+    table = torch.tensor(
+        [[FOLLOWERS[a].get(b, 0.0) for b in RACE_WORDS] for a in RACE_WORDS]
+    ).double()
+    table = (1 - SURPRISE) * table + SURPRISE / len(RACE_WORDS)
+    table = (table.log() / max(temperature, 1e-3)).softmax(-1)
+    return [table.matrix_power(ahead).tolist() for ahead in range(1, k + 1)]
+
+
+@lru_cache(maxsize=64)
+def play(drafter: str, k: int, temperature: float) -> list[Round]:
+    """Lesson 03's rule. The toy looks back one word, so a Markov head loses nothing on it."""
+    tables = _tables(temperature, k)
+    dice = random.Random(3)
+
+    def draw(weights: Sequence[float]) -> int:
+        return dice.choices(range(len(RACE_WORDS)), weights)[0]
+
+    rounds = []
+    anchor = 0
+    for _ in range(AVERAGED_ROUNDS):
+        verdicts: list[tuple[str, Kind]] = []
+        previous = anchor
+        corrected = None
+        for depth in range(k):
+            best = tables[depth][anchor] if drafter == BLOCK else tables[0][previous]
+            q = [(1 - DRAFT_ERROR) * each + DRAFT_ERROR / len(RACE_WORDS) for each in best]
+            p = tables[0][previous]
+            previous = draw(q)
+            kind: Kind = "accepted" if corrected is None else "discarded"
+            if corrected is None and dice.random() * q[previous] >= p[previous]:
+                kind = "rejected"
+                corrected = draw([max(0.0, a - b) for a, b in zip(p, q, strict=True)])
+            verdicts.append((RACE_WORDS[previous], kind))
+        anchor = draw(tables[0][previous]) if corrected is None else corrected
+        verdicts.append((RACE_WORDS[anchor], "bonus" if corrected is None else "corrected"))
+        rounds.append(Round(verdicts, 1 + sum(kind == "accepted" for _, kind in verdicts)))
+    return rounds
+
+
+def pass_ms(hardware: str, model: tuple[float, float], tokens: int) -> float:
+    bandwidth, teraflops, batch_size = HARDWARE[hardware]
+    billions, layers = model
+    overhead = GRAPH_MS_A_LAYER * layers
+    seconds = theory.pass_seconds(billions, batch_size * tokens, 2, bandwidth, teraflops, overhead)
+    return 1000 * seconds
+
+
+def draft_passes_ms(drafter: str, k: int, hardware: str) -> list[float]:
+    if drafter == SEQUENTIAL:
+        return [pass_ms(hardware, DRAFTER, 1)] * k
+    markov_steps = [pass_ms(hardware, MARKOV_HEAD, 1)] * k if drafter == MARKOV else []
+    return [pass_ms(hardware, DRAFTER, k + 1), *markov_steps]
+
+
+def race_stepper() -> Explorer:
+    controls = {
+        "k": slider("K", 7, 1, 10),
+        "temperature": slider("temperature", 1, 0, 1.5, 0.1),
+        "hardware": choice("hardware", list(HARDWARE), "A100"),
+    }
+    return stepper(_frames, controls)
+
+
+def _frames(k: int, temperature: float, hardware: str) -> list[Frame]:
+    verify_ms = pass_ms(hardware, TARGET, k + 1)
+    plain_ms = pass_ms(hardware, TARGET, 1)
+    drafting = {drafter: draft_passes_ms(drafter, k, hardware) for drafter in DRAFTERS}
+    round_ms = {drafter: sum(passes) + verify_ms for drafter, passes in drafting.items()}
+    pixels_per_ms = TRACK_WIDTH / (SHOWN_ROUNDS * max(round_ms.values()))
+    chip_pitch = min(76, TRACK_WIDTH / (k + 1))
+
+    frames = []
+    for count in range(1, SHOWN_ROUNDS + 1):
+        drawing = Drawing(LANE * len(DRAFTERS))
+        for lane, drafter in enumerate(DRAFTERS):
+            top = LANE * lane
+            rounds = play(drafter, k, temperature)
+            length = sum(each.emitted for each in rounds) / len(rounds)
+            tokens = sum(each.emitted for each in rounds[:count])
+            progress = f"{tokens} tokens in {count * round_ms[drafter]:.0f} ms"
+            speedup = length * plain_ms / round_ms[drafter]
+            average = f"in the long run: acceptance length {length:.1f}, speed-up {speedup:.2f}x"
+            drawing.add(Text(LEFT, top + 12, drafter, bold=True), Text(180, top + 12, progress))
+            drawing.note(LEFT + TRACK_WIDTH, top + 12, average, "right")
+            widths = [pixels_per_ms * ms for ms in (*drafting[drafter], verify_ms)]
+            _draw_passes(drawing, top + 26, widths, count)
+            for index, (word, kind) in enumerate(rounds[count - 1].verdicts):
+                drawing.chip(LEFT + chip_pitch * index, top + 52, word, kind, chip_pitch - 3)
+        caption = (
+            f"Round {count}. Orange is drafting, and blue is the target's pass, on one time axis. "
+            "Under it are this round's draft and the target's own token. The times are predicted "
+            "by the roofline, for an 8B target and a 1B drafter."
+        )
+        frames.append(Frame(drawing, caption))
+    return frames
+
+
+def _draw_passes(drawing: Drawing, y: float, widths: Sequence[float], rounds: int) -> None:
+    """`widths` are those of one round's passes, with the target's last."""
+    x: float = LEFT
+    for _ in range(rounds):
+        for index, width in enumerate(widths, 1):
+            colours = (PALE_BLUE, BLUE) if index == len(widths) else (PALE_ORANGE, DARK_ORANGE)
+            drawing.add(Box(x, y, width, 18, *colours))
+            x += width
+
+
+# How many of a block's draft tokens are worth verifying, as the load grows.
+
+BLOCK_LENGTH = 7
+CONFIDENCE_DECAY = 0.97  # from one slot to the next
+
+
+def verification_length_explorer() -> Explorer:
+    controls = {
+        "confidence": slider("first confidence", 0.8, 0.3, 1, 0.05),
+        "batch_size": choice("batch size", [1, 8, 16, 32, 48, 64, 128, 256], 32),
+    }
+    return Explorer(_draw_lengths, controls)
+
+
+def _draw_lengths(confidence: float, batch_size: int) -> Drawing:
+    billions, layers = TARGET
+    lengths = range(BLOCK_LENGTH + 1)
+    overhead = GRAPH_MS_A_LAYER * layers
+    seconds = [
+        pass_seconds(billions, batch_size * (1 + length), 2, *GPUS["A100"], overhead)
+        for length in lengths
+    ]
+    confidences = [confidence * CONFIDENCE_DECAY**slot for slot in range(BLOCK_LENGTH)]
+    expected_tokens = list(accumulate(accumulate(confidences, mul), initial=1.0))
+    speedups = [
+        tokens * seconds[0] / each for tokens, each in zip(expected_tokens, seconds, strict=True)
+    ]
+    best = speedups.index(max(speedups))
+
+    title = f"An 8B target on an A100, predicted, with a free draft: verify {best} draft tokens"
+    plot = Plot(Drawing(290), len(lengths), 7.5, title)
+    plot.bars("speed-up", speedups, PALE_BLUE, BLUE)
+    middles = [length + 0.5 for length in lengths]
+    plot.curve("expected tokens", dict(zip(middles, expected_tokens, strict=True)), DARK_ORANGE, 3)
+    plot.curve("plain decoding", {0: 1, len(lengths): 1}, GREY, width=1, dashed=True)
+    plot.word_axis(list(map(str, lengths)))
+    for middle, speedup in zip(middles, speedups, strict=True):
+        plot.label(middle, 0, f"{speedup:.2f}x")
+    plot.drawing.add(Text(plot.x(len(lengths) / 2), 278, "draft tokens verified", "center"))
+    return plot.drawing
+
+
+# From a reader's model, hardware and load to a first method to try, and its lesson.
+
+# GB/s and TFLOP/s. In 16 bits a pass is memory-bound up to 1000 × TFLOP/s ÷ GB/s tokens.
+CHOOSER_HARDWARE = {"a CPU": LAPTOP} | {f"a GPU ({name})": rates for name, rates in GPUS.items()}
+TEXTS = OPEN_TEXT, COPYING, SCHEMA = ("is mostly new", "repeats its prompt", "follows a schema")
+# In billions of weights. On a GPU a pass costs by its layers, and a small draft has almost as many.
+SMALLEST_TARGET_FOR_A_DRAFT = {"a CPU": 0.3} | {f"a GPU ({name})": 8 for name in GPUS}
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    method: str
+    lesson: str
+    reason: str
+
+
+DSPARK_HEAD = "a DSpark head"
+HEADS = {
+    DSPARK_HEAD: Suggestion("dspark", "17", "It drafts in one pass, and verifies what pays."),
+    "a DFlash head": Suggestion("dflash", "17", "A long draft costs it one pass."),
+    "an EAGLE-3 head": Suggestion("eagle3", "16", "It is published for your very model."),
+    "its own MTP module": Suggestion("mtp", "16", "It came with the model. Start with K = 1 to 3."),
+}
+SIBLING = "a much smaller sibling"
+OTHER_FAMILY = "a small model of another family"
+AVAILABLE = ("nothing", SIBLING, OTHER_FAMILY, *reversed(HEADS))
+
+
+def spare_tokens(hardware: str, batch_size: int) -> float:
+    """How many draft tokens each request can add before a pass becomes compute-bound."""
+    bandwidth, teraflops = CHOOSER_HARDWARE[hardware]
+    return max(0.0, 1000 * teraflops / bandwidth / batch_size - 1)
+
+
+def suggest(
+    available: str, billions: float, can_train: bool, hardware: str, batch_size: int, text: str
+) -> Suggestion:
+    """Rules of thumb from the lessons. The first that applies decides."""
+    if spare_tokens(hardware, batch_size) < 1:
+        if available == DSPARK_HEAD:
+            return Suggestion(
+                "dspark", "17", "It verifies only what pays, and that may be nothing."
+            )
+        return Suggestion(
+            "plain decoding",
+            "10",
+            "Draft tokens pay here only if long contexts keep the pass memory-bound.",
+        )
+    if text == SCHEMA:
+        return Suggestion("auto, with the grammar", "11", "Forced tokens are free draft tokens.")
+    if available in HEADS:
+        return HEADS[available]
+    draft_is_cheap = billions >= SMALLEST_TARGET_FOR_A_DRAFT[hardware]
+    has_cheap_sibling = available == SIBLING and draft_is_cheap
+    if has_cheap_sibling and hardware == "a CPU":
+        return Suggestion("auto", "08", "It mixes the draft model with lookup, by their costs.")
+    if text == COPYING:
+        return Suggestion("ngram or suffix", "06", "Lookup costs nothing, and needs no model.")
+    if has_cheap_sibling:
+        return Suggestion("draft", "02 and 07", "On a GPU it needs CUDA graphs to be cheap.")
+    if can_train:
+        return Suggestion("eagle3, trained by you", "09 and 16", "Every serving engine runs it.")
+    if available == OTHER_FAMILY and draft_is_cheap:
+        return Suggestion("exact_match or intersection", "15", "Expect a modest gain.")
+    return Suggestion(
+        "ngram", "06", "It gains little on new text, but no cheap drafter is at hand."
+    )
+
+
+def method_chooser() -> Explorer:
+    controls = {
+        "available": dropdown("my model has", AVAILABLE, 1),
+        "billions": choice("its billions", [0.4, 1.7, 8, 32, 70], 8),
+        "hardware": dropdown("it runs on", list(CHOOSER_HARDWARE)),
+        "batch_size": choice("requests at once", [1, 2, 4, 8, 16, 32, 64, 128, 256], 1),
+        "text": dropdown("its output", TEXTS),
+        "can_train": w.Checkbox(False, description="I can train a head"),
+    }
+    return Explorer(_draw, controls)
+
+
+def _draw(
+    available: str, billions: float, can_train: bool, hardware: str, batch_size: int, text: str
+) -> Drawing:
+    spare = spare_tokens(hardware, batch_size)
+    room = f"about {spare:.0f} draft tokens each" if spare >= 1 else "no draft token"
+    training = "can" if can_train else "cannot"
+    findings = [
+        f"On {hardware}, with {batch_size} at once, a pass has room for {room}.",
+        f"The output {text}.",
+        f"The {billions:g}B model has {available}, and you {training} train a head.",
+    ]
+    drawing = Drawing(250)
+    for index, finding in enumerate(findings):
+        top = 6 + 50 * index
+        drawing.add(Box(10, top, 700, 28, "white", GREY), Text(22, top + 14, finding))
+        drawing.arrow((60, top + 28), (60, top + 48))
+    suggestion = suggest(available, billions, can_train, hardware, batch_size, text)
+    heading = f"Try {suggestion.method}. See lesson {suggestion.lesson}."
+    drawing.add(Box(10, 156, 700, 58, PALE_BLUE, BLUE), Text(22, 174, heading, size=15, bold=True))
+    drawing.add(Text(22, 198, suggestion.reason))
+    caution = "This is a rule of thumb. Lesson 13 measures it on your own prompts."
+    drawing.note(10, 234, caution)
+    return drawing

@@ -1,0 +1,187 @@
+"""The figures of lesson 02."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from specdec_lab.course.recording import Recording, load_recordings
+from specdec_lab.course.toys import toy_pair
+from specdec_lab.course.viz.charts import draw_speedup_curves
+from specdec_lab.course.viz.drawing import WIDTH, Drawing, Text
+from specdec_lab.course.viz.explorer import (
+    Explorer,
+    Frame,
+    add_step_buttons,
+    choice,
+    dropdown,
+    slider,
+    stepper,
+)
+from specdec_lab.course.viz.tokens import (
+    ToyCache,
+    Word,
+    draw_caches,
+    greedy_words,
+    quoted,
+    run_html,
+    run_summary,
+    token_figure,
+    verify_words,
+    words,
+)
+from specdec_lab.tools.plotting import BLUE, Picture, short_name
+from specdec_lab.trace import Kind, Run
+
+# Diagrams of one pass: the positions it computes, verification, and the KV cache's rollback.
+
+
+def verification_diagram(fed: Sequence[str], choices: Sequence[str]) -> Picture:
+    """Each draft token is verified against the logits of the position before it.
+
+    `fed` is the text's last token and then the draft tokens. `choices` is the target's argmax at
+    each of those positions.
+    """
+    drawing = Drawing(160)
+    left = 186  # the width of the captions
+    pitch = min(96, (WIDTH - left) / len(fed))
+    width = pitch - 26
+    drawing.add(Text(8, 38, "fed to the target"), Text(8, 122, "its predicted next token"))
+    drawing.add(Text(8, 80, "blue: is compared with", colour=BLUE))
+    kind: Kind = "plain"
+    for index, (word, prediction) in enumerate(zip(fed, choices, strict=True)):
+        if kind in ("rejected", "discarded"):
+            kind = "discarded"
+        elif index > 0:
+            kind = "accepted" if word == choices[index - 1] else "rejected"
+        x = left + index * pitch
+        middle = x + width / 2
+        drawing.chip(x, 26, word, kind, width)
+        drawing.chip(x, 110, prediction, "plain", width)
+        drawing.note(middle, 14, f"draft token {index}" if index else "last token", "center")
+        drawing.note(middle, 147, f"logits[{index}]", "center")
+        drawing.arrow((middle, 52), (middle, 108))
+        if index + 1 < len(fed):
+            drawing.arrow((middle + 14, 108), (middle + pitch - 14, 52), colour=BLUE, width=2)
+    return drawing.figure()
+
+
+# Every model's KV cache, through drafting, verification and rollback.
+
+
+def rollback_stepper() -> Explorer:
+    return stepper(_two_cache_frames, still_frames=[2, 3, 5, 6, 7])
+
+
+def _two_cache_frames(k: int = 3) -> list[Frame]:
+    """A round that ends in a rejection, and then one that ends in a bonus token."""
+    target, draft = toy_pair()
+    text = words("the cat sat")
+    draft_cache = ToyCache("draft's cache", text[:-1])
+    target_cache = ToyCache("target's cache", text[:-1])
+    frames = []
+
+    def show(pending: list[Word], caption: str) -> None:
+        drawing = draw_caches(text + pending, [draft_cache, target_cache], len(text))
+        frames.append(Frame(drawing, caption))
+
+    show([], "Between rounds, each cache holds the text without its last token.")
+    for number in 1, 2:
+        text = [Word(word.text) for word in text]
+        drafted = greedy_words(draft, text[-1].text, k)
+        draft_cache.read(text + drafted[:-1])
+        show(
+            drafted,
+            f"Round {number}. In {k} passes the draft writes {quoted(drafted)}. It has not read "
+            "its own last token, because nothing has needed a prediction after that one.",
+        )
+
+        marked, emitted = verify_words(target, text[-1].text, drafted)
+        target_cache.read(text + marked)
+        is_bonus = emitted[-1].kind == "bonus"
+        verdict = "It accepts all of them."
+        if not is_bonus:
+            verdict = "It rejects one, whose key and value are now in its cache all the same."
+        show(marked, f"One target pass reads the last token and the draft tokens. {verdict}")
+
+        text += emitted
+        for cache in draft_cache, target_cache:
+            cache.roll_back(len(text) - 1)
+        last = quoted(emitted[-1:])
+        caption = (
+            f"The correction {last} joins the text. Both caches are cut to the text without its "
+            "last token, which removes the rejected token."
+        )
+        if is_bonus:
+            caption = (
+                f"The bonus token {last} joins the text, and there is nothing to cut. But the "
+                "draft's cache is now two tokens behind the text, not one."
+            )
+        show([], caption)
+
+    draft_cache.read(text)
+    show(
+        greedy_words(draft, text[-1].text, 1),
+        "So the draft's next pass must read two tokens. Feeding a model whatever its cache lacks "
+        "handles both cases. Feeding it only the last token would leave a hole.",
+    )
+    return frames
+
+
+# The lessons' sliders. They work from a table, a formula or a recording, never a real model.
+
+
+def speedup_explorer() -> Explorer:
+    controls = {
+        "alpha": slider("alpha", 0.75, 0, 1, 0.05),
+        "c": slider("c", 0.1, 0, 1, 0.02),
+        "extra": slider("extra cost / token", 0.04, 0, 1, 0.02),
+    }
+    return Explorer(draw_speedup_curves, controls)
+
+
+def replay_explorer(
+    temperature: bool = False, step_through: bool = True, start_at: float = 0.75
+) -> Explorer:
+    """Speculation on recorded text, for any K. Greedy, unless `temperature` adds that slider.
+
+    That slider begins at `start_at`. `step_through` adds one for the number of passes shown.
+    """
+    recordings = {(r.prompt, r.temperature): r for r in load_recordings()}
+    prompts = list(dict.fromkeys(r.prompt for r in recordings.values()))
+    temperatures = list(dict.fromkeys(r.temperature for r in recordings.values()))
+
+    def replay(
+        prompt: str, k: int, temperature: float = 0, passes: int | None = None
+    ) -> tuple[Recording, Run]:
+        recording = recordings[prompt, temperature]
+        return recording, Run(recording.replay(k).steps[:passes])
+
+    def draw(**values: Any) -> str:
+        recording, run = replay(**values)
+        source = f"A recording of {recording.target}, with {recording.draft} as the draft."
+        return run_html(run, recording.spell, f"{source} Hover for p and q.")
+
+    def draw_still(**values: Any) -> Picture:
+        recording, run = replay(**values)
+        title = f"K = {values['k']}: {run_summary(run)}"
+        source = f"A recording of {short_name(recording.target)} and {short_name(recording.draft)}"
+        return token_figure(run.steps, recording.spell, title, note=source)
+
+    controls = {"prompt": dropdown("prompt", prompts), "k": slider("K", 3, 0, 8)}
+    if temperature:
+        controls["temperature"] = choice("temperature", temperatures, start_at)
+    if not step_through:
+        return Explorer(draw, controls, draw_still)
+
+    passes_shown = slider("passes shown", 1, 1, 1)
+
+    def show_all_passes(_change: object = None) -> None:
+        _, run = replay(**{name: control.value for name, control in controls.items()})
+        passes_shown.max = run.target_passes
+        passes_shown.value = run.target_passes
+
+    for control in controls.values():
+        control.observe(show_all_passes, "value")
+    show_all_passes()
+    explorer = Explorer(draw, controls | {"passes": passes_shown}, draw_still)
+    add_step_buttons(explorer, passes_shown, milliseconds=700)
+    return explorer

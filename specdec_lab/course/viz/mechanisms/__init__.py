@@ -1,1 +1,0 @@
-"""Step-through diagrams of how each method works, on the toy models."""

@@ -1,0 +1,265 @@
+"""The figures of lesson 04."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import ipywidgets as w
+
+from specdec_lab import theory
+from specdec_lab.course.recording import TEMPERATURES, load_skippings
+from specdec_lab.course.viz.drawing import WIDTH, Box, Drawing, Line, Text
+from specdec_lab.course.viz.explorer import Explorer, Frame, choice, dropdown, slider, stepper
+from specdec_lab.course.viz.tokens import CHIP, Word, draw_strip, middle_of, words
+from specdec_lab.models.base import SUBLAYER_KINDS, Sublayer, sublayers_of
+from specdec_lab.models.toy import LayeredToy
+from specdec_lab.tools.plotting import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALE_BLUE,
+    PALE_GREY,
+    PALE_ORANGE,
+    RED,
+    Picture,
+    short_name,
+)
+from specdec_lab.trace import Kind
+from specdec_lab.verify import acceptance
+
+# Three ways to draft with a part of the target, and the cache that they share.
+
+LAYERS = 4
+STREAM_Y = 104
+FIRST_X = 92  # where the first sublayer branches off
+SUBLAYER = 66  # the length of stream that each one takes
+HEAD_X = 634
+
+
+def residual_stream_stepper() -> Explorer:
+    frames = [
+        Frame(
+            _draw_stream(),
+            "The whole model. Each sublayer reads the residual stream and adds its result to it. "
+            "The LM head turns the final sum into logits.",
+        ),
+        Frame(
+            _draw_stream(skipped={2, 3, 5}),
+            "Layer skipping. A skipped sublayer adds nothing, and the stream flows past it. The "
+            "last layers still run, so the LM head gets the kind of state that it was trained on.",
+        ),
+        Frame(
+            _draw_stream(exit_layer=2),
+            "Early exit. The state leaves after two layers. It has the right shape for the LM "
+            "head, but lacks all that the last layers would have added, so the logits are poor.",
+        ),
+        Frame(
+            _draw_stream(exit_layer=1, adapter=True),
+            "An adapter is a small network that is trained to stand in for the missing layers. "
+            "With it, the state can leave much earlier.",
+        ),
+    ]
+    return stepper(frames, still_frames=range(4))
+
+
+def _draw_stream(
+    skipped: Collection[int] = (), exit_layer: int = LAYERS, adapter: bool = False
+) -> Drawing:
+    """Sublayers are numbered from 0, two to a layer."""
+    drawing = Drawing(166)
+    exit_x = FIRST_X + 2 * exit_layer * SUBLAYER
+    if exit_layer < LAYERS:
+        drawing.add(Line([(exit_x, STREAM_Y), (HEAD_X, STREAM_Y)], GREY, dashed=True))
+        corners = [(exit_x, STREAM_Y), (exit_x, 146), (HEAD_X + 40, 146), (HEAD_X + 40, 122)]
+        drawing.arrow((84, STREAM_Y), *corners, colour=BLUE, width=3)
+    else:
+        drawing.arrow((84, STREAM_Y), (HEAD_X - 2, STREAM_Y), colour=BLUE, width=3)
+    drawing.add(Text(FIRST_X + 4, STREAM_Y + 23, "residual stream", colour=BLUE, size=12))
+    drawing.box(6, STREAM_Y - 13, 78, "embedding", PALE_BLUE)
+    drawing.box(HEAD_X, STREAM_Y - 13, 80, "LM head", PALE_BLUE)
+    if adapter:
+        drawing.box(380, 133, 90, "adapter", PALE_ORANGE)
+
+    for index in range(2 * LAYERS):
+        x = FIRST_X + index * SUBLAYER
+        runs = index not in skipped and index < 2 * exit_layer
+        name = "MLP" if index % 2 else "attention"
+        drawing.box(x + 2, 36, SUBLAYER - 4, name, PALE_BLUE if runs else "white")
+        if index % 2:
+            drawing.note(x, 17, f"layer {index // 2}", "center")
+        if runs:
+            drawing.arrow((x + 16, STREAM_Y - 2), (x + 16, 64), colour=BLUE)
+            drawing.arrow((x + 48, 63), (x + 48, STREAM_Y - 9), colour=BLUE)
+            drawing.add(Box(x + 40, STREAM_Y - 8, 16, 16, "white", BLUE))
+            drawing.add(Text(x + 48, STREAM_Y - 1, "+", "center", BLUE, size=14, bold=True))
+    return drawing
+
+
+def shared_cache_stepper() -> Explorer:
+    text = words("the cat sat")
+    drafted = words("on a dog")
+    accepted = words("on a", "accepted")
+    frames = [
+        Frame(
+            _draw_cache(text, exact=2),
+            "Every layer holds keys and values for the text without its last token. The whole "
+            "model computed them.",
+        ),
+        Frame(
+            _draw_cache(text + drafted, exact=2, approximate=3),
+            "The draft skips layer 1. It reads the target's entries, and adds its own (orange) to "
+            "the layers that it runs. The layers now have different lengths.",
+        ),
+        Frame(
+            _draw_cache(text + drafted, exact=2),
+            "First rollback: everything that the draft wrote goes, even for tokens that will be "
+            "accepted. Layer 1 has no entries for them, and layers 2 and 3 have inexact ones.",
+        ),
+        Frame(
+            _draw_cache(text + accepted + words("dog", "rejected"), exact=6),
+            "The whole model verifies the draft tokens in one pass, and writes exact entries.",
+        ),
+        Frame(
+            _draw_cache(text + accepted + words("mat", "corrected"), exact=5),
+            "Second rollback, as in lesson 02: the rejected token goes.",
+        ),
+    ]
+    return stepper(frames, still_frames=range(1, 5))
+
+
+def _draw_cache(text: list[Word], exact: int, approximate: int = 0) -> Drawing:
+    skipped_layer = 1
+    drawing = Drawing(42 + 20 * LAYERS)
+    draw_strip(drawing, 8, "tokens", text)
+    for layer in range(LAYERS):
+        y = 38 + 20 * layer
+        drawing.add(Text(10, y + 9, f"layer {layer}", size=12))
+        for position in range(exact if layer == skipped_layer else exact + approximate):
+            is_exact = position < exact
+            fill = PALE_GREY if is_exact else PALE_ORANGE
+            x = middle_of(position)
+            drawing.add(Box(x - CHIP / 2, y, CHIP, 17, fill, GREY if is_exact else ORANGE))
+            drawing.add(Text(x, y + 8, "k, v" if is_exact else "draft", "center", size=11))
+    return drawing
+
+
+# The logit lens, and self-drafts that skip layers.
+
+LARGEST_K = 8
+
+
+def logit_lens(read: Sequence[str], picks: Mapping[int, Sequence[str]]) -> Picture:
+    """For each token in `read`, the next token that each depth predicts.
+
+    `picks[n]` holds the argmax after n layers. Each is marked by whether the deepest agrees.
+    """
+    final_picks = picks[max(picks)]
+    left = 112  # the width of the captions
+    pitch = (WIDTH - left) / len(read)
+    drawing = Drawing(44 + 28 * len(picks))
+    drawing.note(8, 18, "last token")
+    for column, word in enumerate(read):
+        drawing.chip(left + column * pitch, 6, word, "plain", pitch - 4)
+    for line, (depth, picked) in enumerate(picks.items()):
+        y = 42 + 28 * line
+        drawing.note(8, y + 12, "after 1 layer" if depth == 1 else f"after {depth} layers")
+        for column, word in enumerate(picked):
+            kind: Kind = "accepted" if word == final_picks[column] else "rejected"
+            drawing.chip(left + column * pitch, y, word, kind, pitch - 4)
+    return drawing.figure()
+
+
+def _draw_skipping(
+    layer_count: int, skip: Collection[Sublayer], alpha: float, c: float, k: int, title: str
+) -> Drawing:
+    drawing = Drawing(270)
+    drawing.add(Text(10, 16, title, size=14))
+    left = 150  # the width of the captions
+    pitch = (WIDTH - left - 14) / layer_count
+    for y, kind, caption in zip((36, 64), SUBLAYER_KINDS, ("attention", "MLP"), strict=True):
+        drawing.add(Text(10, y + 14, caption))
+        for layer in range(layer_count):
+            fill = "white" if (layer, kind) in skip else BLUE
+            drawing.add(Box(left + layer * pitch, y, pitch, 28, fill, "#BBBBBB"))
+    drawing.add(Text(10, 106, "layer (white: off)"))
+    for layer in range(0, layer_count, 1 + layer_count // 10):
+        drawing.add(Text(left + (layer + 0.5) * pitch, 106, str(layer), "center", size=12))
+
+    speedup = theory.speedup(alpha, k, c)
+    bars = [  # caption, value, suffix, colour
+        ("acceptance, alpha", alpha, "", BLUE),
+        ("cost, c", c, "", ORANGE),
+        (f"speed-up, K = {k}", speedup, "x", GREEN if speedup > 1 else RED),
+    ]
+    unit = 280  # the length of a bar whose value is 1
+    for line, (caption, value, suffix, colour) in enumerate(bars):
+        y = 148 + 32 * line
+        length = unit * min(value, 1.75)
+        drawing.add(Text(10, y, caption), Box(left, y - 11, length, 22, colour))
+        drawing.add(Text(left + max(unit, length) + 8, y, f"{value:.2f}{suffix}"))
+    drawing.add(Line([(left + unit, 130), (left + unit, 230)], INK))
+    drawing.add(Text(left + unit, 238, "1", "center", size=12))
+
+    best_k = theory.best_k(alpha, c, largest=LARGEST_K)
+    best = "No K beats plain decoding."
+    if best_k:
+        gain = theory.speedup(alpha, best_k, c)
+        best = f"The best K up to {LARGEST_K} is {best_k}, for {gain:.2f}x."
+    drawing.add(Text(10, 258, f"The speed-up is predicted, with v = 1. {best}", size=12))
+    return drawing
+
+
+def layer_explorer(model: LayeredToy) -> Explorer:
+    """A checkbox for each of the toy's layers. The last starts switched off."""
+    layer_count = model.layer_count
+
+    def draw(k: int, temperature: float, **checkboxes: bool) -> Drawing:
+        kept = [layer for layer in range(layer_count) if checkboxes[f"layer{layer}"]]
+        if not kept:
+            raise ValueError("With no layers the draft cannot see the text. Switch one on.")
+        target_logits = model.updates.sum(0)  # (last word, vocab)
+        draft_logits = model.updates[kept].sum(0)
+        alpha = float(acceptance(target_logits, draft_logits, temperature).mean())
+        skip = sublayers_of(set(range(layer_count)) - set(kept))
+        c = (len(kept) + 1) / (layer_count + 1)
+        title = "The toy, averaged over its eight words. The LM head costs as much as a layer."
+        return _draw_skipping(layer_count, skip, alpha, c, k, title)
+
+    controls = {
+        f"layer{layer}": w.Checkbox(
+            value=layer < layer_count - 1,
+            description=f"layer {layer}",
+            indent=False,
+            layout={"width": "115px"},
+        )
+        for layer in range(layer_count)
+    }
+    controls["k"] = slider("K", 2, 1, LARGEST_K)
+    controls["temperature"] = slider("temperature", 1, 0, 2, 0.1)
+    return Explorer(draw, controls)
+
+
+def skipping_explorer() -> Explorer:
+    """Recorded self-drafts of real models."""
+    records = {}
+    for record in load_skippings():
+        plan = record.plan.replace("blocks", "sublayers")  # the file calls a sublayer a block
+        records[short_name(record.target), plan, len(record.skip)] = record
+    models = list(dict.fromkeys(model for model, _, _ in records))
+    plans = list(dict.fromkeys(plan for _, plan, _ in records))
+    counts = list(dict.fromkeys(count for _, _, count in records))
+
+    def draw(model: str, plan: str, count: int, k: int, temperature: float) -> Drawing:
+        record = records[model, plan, count]
+        alpha = record.alphas[TEMPERATURES.index(temperature)]
+        title = f"A recording of {model}: {plan} off"
+        return _draw_skipping(record.layer_count, record.skip, alpha, record.c, k, title)
+
+    controls = {
+        "model": dropdown("model", models),
+        "plan": dropdown("switch off", plans, index=len(plans) - 1),
+        "count": choice("sublayers off", counts, 8),
+        "k": slider("K", 2, 1, LARGEST_K),
+        "temperature": choice("temperature", TEMPERATURES, 0),
+    }
+    return Explorer(draw, controls)

@@ -1,1 +1,0 @@
-"""Sampling and verification on a GPU, in float32. Start with `step.py`."""

@@ -1,1 +1,0 @@
-"""Reading and writing heads in the formats that serving engines use."""

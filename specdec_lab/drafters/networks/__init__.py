@@ -1,1 +1,0 @@
-"""The trained networks of `self`, `medusa` and `eagle`, and their weights files."""

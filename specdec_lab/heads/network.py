@@ -1,0 +1,213 @@
+"""What the trained networks share: each is for one target, and lives in one weights file."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+from specdec_lab.models.base import Model, Signature
+from specdec_lab.models.kernels.linear import quantize
+from specdec_lab.models.llama import TunedLlama
+from specdec_lab.utils.files import DATA, write_atomically
+
+# The one file format for trained networks: safetensors, with the target's signature as metadata.
+# Version 1 differs only for an adapter, whose target was identified by a `Fingerprint`.
+
+VERSION = "2"
+READABLE_VERSIONS = ("1", VERSION)
+SCALES = ":scales"  # after the name of an int8 matrix: the scale of each of its rows
+MAX_UNROUNDED_ROWS = 4  # so few are means and scales, whose small values matter
+Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a version 1 adapter has for a signature. A hash cannot be converted into one."""
+
+    name: str
+    digest: str
+
+
+def fingerprint(target: Model) -> str | None:
+    if not isinstance(target, TunedLlama):
+        return None
+    described = f"{target.layer_count} {target.vocab_size} {target.final_norm.bfloat16().tolist()}"
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    method: str
+    signature: Signature | Fingerprint
+    settings: dict[str, str]  # such as an adapter's exit layer
+    weights: dict[str, Tensor]
+
+    def write(self, path: Path, int8: bool = False) -> None:
+        metadata = self.settings | {"method": self.method, "target": self.signature.name}
+        if isinstance(self.signature, Fingerprint):
+            metadata |= {"version": "1", "fingerprint": self.signature.digest}
+        else:
+            metadata |= {"version": VERSION, "signature": json.dumps(self.signature.record())}
+        weights = {
+            name: weight.to("cpu", torch.bfloat16 if weight.is_floating_point() else None)
+            for name, weight in self.weights.items()
+        }
+        for name, weight in self.weights.items():
+            if int8 and weight.ndim == 2 and len(weight) > MAX_UNROUNDED_ROWS:
+                weights[name], weights[name + SCALES] = quantize(weight.cpu())
+        contiguous = {name: weight.contiguous() for name, weight in weights.items()}
+        write_atomically(path, save(contiguous, metadata))
+
+    @classmethod
+    def read(cls, path: Source, method: str) -> "WeightsFile":
+        try:
+            with safe_open(os.fspath(path), "pt") as file:
+                metadata = file.metadata()
+            version = metadata["version"]
+            found_method = metadata.get("method", "self")
+            if found_method == method and version in READABLE_VERSIONS:
+                weights = load(Path(path).read_bytes())  # Windows would lock a mapped file
+                for scales in [name for name in weights if name.endswith(SCALES)]:
+                    name = scales.removesuffix(SCALES)
+                    weights[name] = weights[name] * weights.pop(scales)[:, None]
+                return cls(method, _signature(metadata, path), metadata, weights)
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise damaged(path, method, error) from error
+        if found_method != method:
+            raise ValueError(
+                f'{path} is for the method "{found_method}", not "{method}". Give it to that one, '
+                f"or make another with `specdec-lab train {method}`."
+            )
+        raise ValueError(f"{path} has format version {version}. Upgrade specdec-lab.")
+
+
+def damaged(path: Source, method: str, error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} is not a whole weights file ({error}). `specdec-lab train {method}` makes one."
+    )
+
+
+def _signature(metadata: dict[str, str], path: Source) -> Signature | Fingerprint:
+    if "fingerprint" in metadata and metadata.get("method", "self") == "self":
+        return Fingerprint(metadata["target"], metadata["fingerprint"])
+    return Signature.from_record(json.loads(metadata["signature"]), path)
+
+
+DRAFT_VOCABULARY_SIZE = 8192
+
+
+class Network(nn.Module):
+    """Its output is a hidden state for an LM head, which is the target's unless it has its own."""
+
+    method: ClassVar[str]
+    signature: Any  # of its target
+    stores_int8: ClassVar[bool] = False  # its file has its matrices in 8 bits
+
+    @classmethod
+    def untrained(cls, file: WeightsFile) -> Self:
+        """A network of the shape that `file` describes."""
+        return cls(file.signature)
+
+    def settings(self) -> dict[str, str]:
+        """What `untrained` needs to know besides the signature."""
+        return {}
+
+    def fits(self, target: Model) -> bool:
+        return self.signature.matches(target.signature)
+
+    def require_target(self, target: Model) -> None:
+        self.signature.require(target.signature, f"This {self.method} network", self.method)
+
+    def check_weights(self) -> None:
+        for name, weight in self.state_dict().items():
+            if not weight.isfinite().all():
+                raise ValueError(f"{name} has NaN or infinite values")
+
+    def save(self, path: Path) -> None:
+        file = WeightsFile(self.method, self.signature, self.settings(), self.state_dict())
+        file.write(path, int8=self.stores_int8)
+
+    @classmethod
+    def load(cls, path: Source) -> Self:
+        file = WeightsFile.read(path, cls.method)
+        try:
+            with torch.device("meta"):  # no random weights, so torch's generator is left alone
+                network = cls.untrained(file)
+            network.load_state_dict(file.weights, assign=True)
+            network.check_weights()
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise damaged(path, cls.method, error) from error
+        return network.float().eval().requires_grad_(False)
+
+    @classmethod
+    def find(cls, target: Model, weights: Self | Source | None) -> Self:
+        """`weights` is a network, its file, or None for the one that comes with the course."""
+        if weights is None:
+            network = cls.load(DATA / f"{cls.method}-360m.safetensors")
+            if not network.fits(target):
+                raise ValueError(
+                    f'The course has "{cls.method}" weights only for {network.signature.name}. For '
+                    f"{target.name}, run `specdec-lab train {cls.method}` and pass weights=FILE."
+                )
+        elif isinstance(weights, str | os.PathLike):
+            network = cls.load(weights)
+        elif isinstance(weights, cls):
+            network = weights
+        else:
+            raise TypeError(
+                f"Expected a file from `specdec-lab train {cls.method}`, or a {cls.__name__}, "
+                f"but got {type(weights).__name__}."
+            )
+        network.require_target(target)
+        return network
+
+
+class HeadNetwork(Network):
+    """Medusa's and EAGLE's: they read the target's states, and draft a reduced vocabulary."""
+
+    signature: Signature
+    shortlist: Tensor  # (DRAFT_VOCABULARY_SIZE,) the commonest tokens of the training text
+
+    def __init__(self, signature: Signature) -> None:
+        super().__init__()
+        self.signature = signature
+        self.depth, vocab_size, self.width = signature.shape
+        self.register_buffer("shortlist", torch.arange(min(DRAFT_VOCABULARY_SIZE, vocab_size)))
+
+    def check_weights(self) -> None:
+        super().check_weights()
+        _, vocab_size, _ = self.signature.shape
+        require_token_ids(self.shortlist, vocab_size)
+
+
+def require_token_ids(shortlist: Tensor, vocab_size: int) -> None:
+    in_vocabulary = (shortlist >= 0) & (shortlist < vocab_size)
+    if shortlist.dtype != torch.long or not in_vocabulary.all():
+        raise ValueError(f"its shortlist has ids outside 0 to {vocab_size - 1}")
+
+
+class Standardise(nn.Module):
+    """Centre and scale each feature. Hidden states share a large offset, and have outliers."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+
+    def fit(self, states: Tensor) -> None:  # (tokens, hidden)
+        self.mean = states.mean(0)
+        self.scale = states.std(0, correction=0) + 1e-6
+
+    def forward(self, states: Tensor) -> Tensor:  # (tokens, hidden)
+        return rms_norm((states - self.mean) / self.scale, self.mean.shape)

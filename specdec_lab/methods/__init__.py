@@ -1,0 +1,236 @@
+"""The methods, by name. Registering one here also enrols it in the losslessness tests."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from inspect import Parameter, signature
+from itertools import pairwise
+from types import MappingProxyType
+from typing import Any
+
+from specdec_lab.decode import propose as propose
+from specdec_lab.decode import start as start
+from specdec_lab.draft import Context as Context
+from specdec_lab.draft import Draft as Draft
+from specdec_lab.draft import Drafter
+from specdec_lab.drafters import suffix
+from specdec_lab.drafters.adaptive import AdaptiveDrafter as AdaptiveDrafter
+from specdec_lab.drafters.adaptive import build_adaptive
+from specdec_lab.drafters.common.chain import cache_for as cache_for
+from specdec_lab.drafters.common.chain import draw_chain as draw_chain
+from specdec_lab.drafters.common.chain import readable as readable
+from specdec_lab.drafters.common.chain import roll_back as roll_back
+from specdec_lab.drafters.draft_model import ModelDrafter
+from specdec_lab.drafters.forced import ForcedDrafter as ForcedDrafter
+from specdec_lab.drafters.hierarchical import TIER_K, EscalatingDrafter, HierarchicalDrafter
+from specdec_lab.drafters.lookahead import LookaheadDrafter, require_trees
+from specdec_lab.drafters.ngram import NgramDrafter
+from specdec_lab.drafters.other_tokenizer import ExactMatchDrafter, build_intersection
+from specdec_lab.drafters.other_tokenizer import IntersectionDrafter as IntersectionDrafter
+from specdec_lab.drafters.self_draft import DEFAULT_CONFIDENCE as DEFAULT_CONFIDENCE
+from specdec_lab.drafters.self_draft import DEFAULT_K as DEFAULT_K
+from specdec_lab.drafters.self_draft import SelfDrafter
+from specdec_lab.drafters.self_draft import _sublayers as _sublayers
+from specdec_lab.drafters.self_draft import spread_layers as spread_layers
+from specdec_lab.drafters.suffix import SuffixDrafter
+from specdec_lab.drafters.tree import TreeDrafter
+from specdec_lab.heads.adapter import Adapter as Adapter
+from specdec_lab.heads.adapter import AdapterDrafter as AdapterDrafter
+from specdec_lab.heads.adapter import build_self
+from specdec_lab.heads.adapter import shipped_adapter as shipped_adapter
+from specdec_lab.heads.block_drafters import DFlashDrafter, DSparkDrafter
+from specdec_lab.heads.eagle import EagleDrafter
+from specdec_lab.heads.eagle3 import Eagle3Network as Eagle3Network
+from specdec_lab.heads.formats.eagle3 import find_eagle3
+from specdec_lab.heads.formats.mtp import find_mtp
+from specdec_lab.heads.medusa import MedusaDrafter
+from specdec_lab.heads.mtp import MtpNetwork as MtpNetwork
+from specdec_lab.heads.network import Source
+from specdec_lab.heads.runner import BUDGET, DEPTH, MIN_PROBABILITY, WIDTH, HeadDrafter
+from specdec_lab.heads.sequential import SequentialModel, SequentialNetwork
+from specdec_lab.methods.auto import AutoDrafter as AutoDrafter
+from specdec_lab.methods.auto import build_auto
+from specdec_lab.models.base import Model, require_model
+from specdec_lab.models.base import Output as Output
+from specdec_lab.models.base import Request as Request
+from specdec_lab.models.base import Sublayer as Sublayer
+from specdec_lab.models.base import Work as Work
+from specdec_lab.models.base import sublayers_of as sublayers_of
+from specdec_lab.models.cache import Cache as Cache
+from specdec_lab.models.llama import TunedLlama as TunedLlama
+from specdec_lab.utils.checks import draft_size as draft_size
+from specdec_lab.utils.checks import flag, real_number
+from specdec_lab.utils.checks import whole_number as whole_number
+
+
+def _build_hierarchy(
+    target: Model,
+    drafts: Sequence[Model],
+    k: int | Sequence[int] = TIER_K,
+    *,
+    lowest: str | Drafter | None = None,
+    escalate_below: float | None = None,
+) -> Drafter:
+    """`lowest` is a method's name or a drafter, to put under the smallest draft.
+
+    Without it the smallest draft is the lowest tier, unless it is alone: then "ngram" goes under.
+    """
+    tiers = [*drafts, target]
+    for draft, above in pairwise(tiers):
+        target.require_same_tokenizer(draft)
+        above.require_compatible_draft(draft)
+        if escalate_below is not None:  # then each tier also drafts for the target itself
+            target.require_compatible_draft(draft)
+    if lowest is None and len(drafts) == 1:
+        lowest = "ngram"
+    if lowest in NEED_A_DRAFT:
+        raise ValueError(f'"{lowest}" needs a model of its own. Pass lowest=make_drafter(...).')
+    k_lowest, ks = _lengths(k, len(drafts), named_lowest=isinstance(lowest, str))
+    if isinstance(lowest, str):
+        lowest = make_drafter(lowest, drafts[0], k=k_lowest)
+
+    levels = [] if lowest is None else [lowest]
+    for model, tier_k in zip(drafts, ks, strict=True):
+        if levels:
+            levels.append(HierarchicalDrafter(model, levels[-1], tier_k))
+        else:
+            levels.append(ModelDrafter(model, tier_k))
+    if escalate_below is None:
+        return levels[-1]
+    if isinstance(lowest, SelfDrafter):  # it is part of the smallest draft, and drafts only for it
+        del levels[0]
+    return EscalatingDrafter(levels, real_number("escalate_below", escalate_below, maximum=1))
+
+
+def _lengths(
+    k: int | Sequence[int], drafts: int, named_lowest: bool
+) -> tuple[int | None, list[int]]:
+    """The K of a lowest tier that is given by name, if there is one for it, and of each draft."""
+    if not isinstance(k, Sequence):
+        return k, [k] * drafts
+    if len(k) == drafts:
+        return None, list(k)
+    if named_lowest and len(k) == drafts + 1:
+        return k[0], list(k[1:])
+    raise ValueError(
+        f"k must be one number, or one for each of the {drafts + named_lowest} tiers, "
+        f"lowest first, but got {k!r}."
+    )
+
+
+MTP_DEPTH = 3  # a model's own module was often trained for one step only
+
+
+def _build_sequential(
+    find: Callable[..., SequentialNetwork],
+    target: Model,
+    k: int = DEPTH,
+    *,
+    weights: SequentialNetwork | Source | None = None,
+    width: int = WIDTH,
+    budget: int = BUDGET,
+    min_probability: float = MIN_PROBABILITY,
+    check_name: bool = True,
+    int8: bool = True,
+) -> HeadDrafter:
+    """`weights` is a published head's hub name or folder, or a file from `specdec-lab train`.
+
+    `check_name=False` takes a published head whose config names a target other than this one.
+    `int8=False` keeps its weights unrounded on a CPU, for comparing logits with other code.
+    """
+    model = SequentialModel(target, find(target, weights, check_name), int8)
+    return HeadDrafter(model, k, width, budget, min_probability)
+
+
+def _build_suffix(
+    target: Model,
+    k: int = suffix.DEFAULT_K,
+    *,
+    capacity: int = suffix.CAPACITY,
+    corpus: Sequence[str | Sequence[int]] = (),
+    shared: bool = False,
+) -> SuffixDrafter:
+    """Here the texts of `corpus` may be strings too."""
+    if not isinstance(corpus, list | tuple):
+        raise TypeError("corpus must be a list of texts. For one, write corpus=[text].")
+    texts = [target.encode(text, chat=False) for text in corpus if len(text)]
+    return SuffixDrafter(k, capacity=capacity, corpus=texts, shared=shared)
+
+
+# A class or a function. Of `target`, `drafts` and the first draft (as `draft` or `model`), it is
+# given those that it has a parameter for. Its parameters with a default are the method's options.
+METHODS: Mapping[str, Callable[..., Drafter]] = MappingProxyType(
+    {
+        "draft": ModelDrafter,
+        "self": build_self,
+        "hierarchical": _build_hierarchy,
+        "ngram": NgramDrafter,
+        "suffix": _build_suffix,
+        "lookahead": LookaheadDrafter,
+        "adaptive": build_adaptive,
+        "tree": TreeDrafter,
+        "medusa": MedusaDrafter,
+        "eagle": EagleDrafter,
+        "auto": build_auto,
+        "exact_match": ExactMatchDrafter,
+        "intersection": build_intersection,
+        "eagle3": partial(_build_sequential, find_eagle3),
+        "mtp": partial(_build_sequential, find_mtp, k=MTP_DEPTH),
+        "dflash": DFlashDrafter,
+        "dspark": DSparkDrafter,
+    }
+)
+ANY_TOKENIZER = ("exact_match", "intersection")  # their draft need not have the target's
+NEED_A_DRAFT = ("draft", "hierarchical", "adaptive", "tree", *ANY_TOKENIZER)
+
+
+def make_drafter(
+    method: str,
+    target: Model,
+    *,
+    drafts: Sequence[Model] = (),
+    k: int | Sequence[int] | None = None,
+    **options: Any,
+) -> Drafter:
+    """Make the drafter of one of `METHODS`.
+
+    `drafts` go from smallest to largest, and `k`, the draft length, may be one number for each.
+    A method takes the drafts that it needs. Each has its own `options` and default for `k`.
+    """
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Choose from: {', '.join(METHODS)}.")
+    require_model("target", target)
+    if not isinstance(drafts, list | tuple):
+        raise TypeError("drafts must be a list of models, as in drafts=[draft].")
+    for draft in drafts:
+        require_model("Each draft", draft)
+    if k is not None and method != "hierarchical":  # one tier, which takes the first of several
+        k = draft_size("k", k[0] if isinstance(k, list | tuple) and k else k)
+    if k is not None:
+        options["k"] = k
+    parameters = signature(METHODS[method]).parameters
+    _check_options(method, options, parameters)
+    if method in NEED_A_DRAFT and not drafts:
+        raise ValueError(f'The method "{method}" needs a draft model. Pass drafts=[draft].')
+    if method == "lookahead":
+        require_trees(target)
+
+    draft = drafts[0] if drafts else None
+    models = {"target": target, "drafts": drafts, "draft": draft, "model": draft}
+    models = {name: model for name, model in models.items() if name in parameters}
+    if draft and models.keys() & {"draft", "model"} and method not in ANY_TOKENIZER:
+        target.require_compatible_draft(draft)
+    return METHODS[method](**models, **options)
+
+
+def _check_options(
+    method: str, options: Mapping[str, Any], parameters: Mapping[str, Parameter]
+) -> None:
+    known = {name for name, each in parameters.items() if each.default is not each.empty}
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f'The method "{method}" has no option {min(unknown)!r}. '
+            f"Choose from: {', '.join(sorted(known))}."
+        )
+    for name, value in options.items():
+        if isinstance(parameters[name].default, bool):
+            flag(name, value)

@@ -1,1 +1,0 @@
-"""Running a model on a GPU: transfers, timing, static caches and CUDA graphs."""

@@ -158,9 +158,11 @@ class Audit:
             "target distribution": [expected.get(text, 0) for text in texts],
             "output distribution": [found.get(text, 0) for text in texts],
         }
-        of_all = f"{len(texts)} of {len({*expected, *found})} outputs"
+        of_all = f"{len(texts)} of {len({*expected, *found})} texts"
         labels = ["".join(map(str, text)) or "none" for text in texts]
-        return bars(labels, series, f"Total variation distance {total_variation:.3f} ({of_all})")
+        figure = bars(labels, series, f"Total variation distance {total_variation:.3f}")
+        figure.axes[0].set_xlabel(f"output tokens ({of_all})")
+        return figure
 
     def __repr__(self) -> str:
         lines = self._conclusion()

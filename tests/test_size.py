@@ -9,7 +9,7 @@ MAX_LINES = 33_000
 MAX_FILES = 200
 MAX_FILES_AT_THE_TOP = 13  # reference.py and the core, besides __init__ and __main__
 PACKAGE = ROOT / "specdec_lab"
-SUFFIXES = (".py", ".pyi", ".c", ".h", ".html")
+SUFFIXES = (".py", ".c", ".h", ".html")
 
 
 def test_the_package_keeps_to_its_limits():

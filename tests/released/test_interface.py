@@ -1,6 +1,8 @@
 """The names, arguments and flags that the docs of the last release showed still work."""
 
 import json
+import subprocess
+import sys
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
@@ -57,3 +59,8 @@ def test_every_method_has_its_options():
 def test_a_documented_path(path):
     module, _, name = path.rpartition(".")
     assert callable(getattr(import_module(f"specdec_lab.{module}"), name))
+
+
+def test_importing_the_package_leaves_the_slow_libraries_for_later():
+    code = "import sys, specdec_lab; sys.exit(len({'transformers', 'matplotlib'} & {*sys.modules}))"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""What one forward pass costs on this machine."""
+"""What a pass costs on this machine, and from that whether one more draft token will pay."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ Read `output = yield request` as `output = request.model.forward(request)`.
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
-from specdec_lab.draft import Context, Draft, Drafter
+from specdec_lab.draft import ROOT, Context, Draft, Drafter
 from specdec_lab.models.base import Output, Request, Work
 from specdec_lab.models.device import Timestamp, now
 from specdec_lab.trace import Step, Transcript
@@ -64,12 +64,14 @@ def propose(drafter: Drafter, context: Context) -> Work[Draft]:
     """Ask for a draft, and cut it to what the token budget and the target allow."""
     target = context.target
     cached = len(context.cache)
-    # Prefill has no draft, so the first token comes as early as in plain decoding.
+    # Prefill has no draft, so the first token comes as early as in plain decoding. Nor has the
+    # last token, after which none remain.
     if cached == 0 or context.remaining_tokens == 0:
         return Draft()
     proposal = drafter.propose(context)
     draft = (yield from proposal) if isinstance(proposal, Generator) else proposal
-    context.cache.truncate(cached)  # a drafter may have drafted in the target's own cache
+    # A drafter may have drafted in the target's own cache. Only the text stays.
+    context.cache.truncate(context.cache.shared_length(context.tokens[:cached]))
     author = type(drafter).__name__
     if not isinstance(draft, Draft):
         returned = type(draft).__name__
@@ -89,6 +91,7 @@ def score_and_verify(
     cache = context.cache
     # A slot is an index into the KV cache. The text's last token is the root of the draft, and
     # the draft's nodes follow it. A token attends to its parent and to all that the parent does.
+    # With 6 tokens the root is in slot 5, node 0 is in slot 6, and a parent of -1 is slot 5.
     root_slot = len(context.tokens) - 1
     first_draft_slot = root_slot + 1
     uncached = context.tokens[len(cache) :]  # the prompt at first, and later just the root
@@ -106,7 +109,8 @@ def score_and_verify(
     outcome = verifier(draft, output, context)
 
     # Roll back. The target's own new token is not cached: it is the next step's root.
-    cache.keep(first_draft_slot + outcome.path[-1] if outcome.path else root_slot)
+    last_accepted = outcome.path[-1] if outcome.path else ROOT
+    cache.keep(first_draft_slot + last_accepted)  # and its ancestors
     if drafter is not None:
         drafter.observe(draft, outcome.path, output)
     return outcome

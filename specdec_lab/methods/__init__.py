@@ -7,59 +7,29 @@ from itertools import pairwise
 from types import MappingProxyType
 from typing import Any
 
-from specdec_lab.decode import propose as propose
-from specdec_lab.decode import start as start
-from specdec_lab.draft import Context as Context
-from specdec_lab.draft import Draft as Draft
 from specdec_lab.draft import Drafter
 from specdec_lab.drafters import suffix
-from specdec_lab.drafters.adaptive import AdaptiveDrafter as AdaptiveDrafter
 from specdec_lab.drafters.adaptive import build_adaptive
-from specdec_lab.drafters.common.chain import cache_for as cache_for
-from specdec_lab.drafters.common.chain import draw_chain as draw_chain
-from specdec_lab.drafters.common.chain import readable as readable
-from specdec_lab.drafters.common.chain import roll_back as roll_back
 from specdec_lab.drafters.draft_model import ModelDrafter
-from specdec_lab.drafters.forced import ForcedDrafter as ForcedDrafter
 from specdec_lab.drafters.hierarchical import TIER_K, EscalatingDrafter, HierarchicalDrafter
 from specdec_lab.drafters.lookahead import LookaheadDrafter, require_trees
 from specdec_lab.drafters.ngram import NgramDrafter
 from specdec_lab.drafters.other_tokenizer import ExactMatchDrafter, build_intersection
-from specdec_lab.drafters.other_tokenizer import IntersectionDrafter as IntersectionDrafter
-from specdec_lab.drafters.self_draft import DEFAULT_CONFIDENCE as DEFAULT_CONFIDENCE
-from specdec_lab.drafters.self_draft import DEFAULT_K as DEFAULT_K
 from specdec_lab.drafters.self_draft import SelfDrafter
-from specdec_lab.drafters.self_draft import _sublayers as _sublayers
-from specdec_lab.drafters.self_draft import spread_layers as spread_layers
 from specdec_lab.drafters.suffix import SuffixDrafter
 from specdec_lab.drafters.tree import TreeDrafter
-from specdec_lab.heads.adapter import Adapter as Adapter
-from specdec_lab.heads.adapter import AdapterDrafter as AdapterDrafter
 from specdec_lab.heads.adapter import build_self
-from specdec_lab.heads.adapter import shipped_adapter as shipped_adapter
 from specdec_lab.heads.block_drafters import DFlashDrafter, DSparkDrafter
 from specdec_lab.heads.eagle import EagleDrafter
-from specdec_lab.heads.eagle3 import Eagle3Network as Eagle3Network
 from specdec_lab.heads.formats.eagle3 import find_eagle3
 from specdec_lab.heads.formats.mtp import find_mtp
 from specdec_lab.heads.medusa import MedusaDrafter
-from specdec_lab.heads.mtp import MtpNetwork as MtpNetwork
 from specdec_lab.heads.network import Source
 from specdec_lab.heads.runner import BUDGET, DEPTH, MIN_PROBABILITY, WIDTH, HeadDrafter
 from specdec_lab.heads.sequential import SequentialModel, SequentialNetwork
-from specdec_lab.methods.auto import AutoDrafter as AutoDrafter
 from specdec_lab.methods.auto import build_auto
 from specdec_lab.models.base import Model, require_model
-from specdec_lab.models.base import Output as Output
-from specdec_lab.models.base import Request as Request
-from specdec_lab.models.base import Sublayer as Sublayer
-from specdec_lab.models.base import Work as Work
-from specdec_lab.models.base import sublayers_of as sublayers_of
-from specdec_lab.models.cache import Cache as Cache
-from specdec_lab.models.llama import TunedLlama as TunedLlama
-from specdec_lab.utils.checks import draft_size as draft_size
-from specdec_lab.utils.checks import flag, real_number
-from specdec_lab.utils.checks import whole_number as whole_number
+from specdec_lab.utils.checks import draft_size, flag, real_number
 
 
 def _build_hierarchy(

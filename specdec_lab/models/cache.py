@@ -103,10 +103,13 @@ class Cache:
 
     def shared_length(self, tokens: Sequence[int]) -> int:
         """The length of the longest prefix of `tokens` that the first slots hold as a chain."""
+        end = min(len(self), len(tokens))
+        if self.tokens[:end] == list(tokens[:end]) and self.positions[end - 1 : end] == [end - 1]:
+            return end  # the usual case, without a loop in Python
         for slot, (cached, token) in enumerate(zip(self.tokens, tokens, strict=False)):
             if cached != token or self.positions[slot] != slot:
                 return slot
-        return min(len(self), len(tokens))
+        return end
 
     def ancestry(self, slot: int, count: int, fill: int) -> list[int]:
         """The last `count` tokens on the path to `slot`, latest first, padded with `fill`."""

@@ -155,3 +155,15 @@ def test_one_call_learns_nothing_from_another(make):
     assert decode(used, later_prompt) == decode(used, later_prompt) == expected
     options = {"drafter": used, "max_new_tokens": 16, "batch_size": 1}
     assert verdicts(sl.generate_batch(target, [later_prompt] * 2, **options)[1]) == expected
+
+
+def test_a_drafter_that_rewrites_the_targets_cache_cannot_change_the_text():
+    class Careless(sl.Drafter):
+        def propose(self, context):
+            context.cache.truncate(len(context.cache) - 1)
+            context.target.score([1, 2], context.cache)
+            return sl.Draft.chain([3])
+
+    target = sl.load(tiny())
+    run = sl.generate(target, PROMPT, drafter=Careless(), max_new_tokens=12)
+    assert run.tokens == sl.generate(target, PROMPT, max_new_tokens=12).tokens

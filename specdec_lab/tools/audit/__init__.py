@@ -1,4 +1,4 @@
-"""Compare a subject's output distribution with the target's, case by case, until they differ.
+"""`audit`: compare a subject's output distribution with the target's, until a case differs.
 
 The subject is what is audited: a drafter, an acceptance rule or a whole decoder.
 """

@@ -11,9 +11,6 @@ from specdec_lab.tools.options import OwnDrafter, Sampling
 from specdec_lab.tools.profiles import describe_machine
 from specdec_lab.tools.prompts import Prompts, PromptSource, from_source
 from specdec_lab.tools.tune.advice import Advice
-from specdec_lab.tools.tune.compatibility import ModelInfo as ModelInfo
-from specdec_lab.tools.tune.compatibility import memory_note as memory_note
-from specdec_lab.tools.tune.compatibility import notes_on_the_plan as notes_on_the_plan
 from specdec_lab.tools.tune.compatibility import read_model_info, tensor_parallel_problem
 from specdec_lab.tools.tune.engines import Setting
 from specdec_lab.tools.tune.plan import Plan, Source, model_name, parse_card

@@ -64,13 +64,12 @@ def test_the_last_frame_is_shown_before_an_error(stopped_clock):
 def test_fast_steps_draw_only_the_first_and_the_last_frame(stopped_clock, monkeypatch):
     shown = []
     screen = SimpleNamespace(update=lambda html: shown.append(html.data))
-    for module in live, batching:
-        monkeypatch.setattr(module, "display", lambda *_, **__: screen)
+    monkeypatch.setattr(live, "display", lambda *_, **__: screen)
     target, draft = toy_pair()
     viz.race(target, draft, "the", max_new_tokens=30)
     assert len(shown) == 2 and shown[-1].count("30 tokens in") == 2
-    viz.monitor(target, ["the", "a"], max_new_tokens=30)
-    assert len(shown) == 4 and shown[-1].count(">done<") == 2
+    *_, last = frames = list(viz.batch_playground(target, draft, ["the", "a"]).frames())
+    assert len(frames) == 4 and last.count(">done<") == 2  # two for each of its runs
     panel = viz.playground(target, draft)
     panel.prompt.value = "the"
     assert len(list(panel.frames())) == 2

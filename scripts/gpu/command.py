@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from scripts.gpu import report, synthetic, timing
+from scripts.gpu import costs, report, synthetic, timing
 from specdec_lab import __main__ as cli
 from specdec_lab.models import hardware, hub
 from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET, choose_profile, describe_machine
@@ -102,11 +102,14 @@ def run_synthetic(
     target, draft = folders
     with results.stage("specdec-lab"):
         record |= timing.time_ours(target, draft, alpha, str(device))
+    with results.stage("costs"):
+        record["seconds"] = {}
+        record["seconds"].update(costs.measure_all(target, draft, str(device)))
     for peer, seconds in PEER_SECONDS.items():
         with results.stage(peer):
             limit = seconds if time_limits else None
-            if peer_timing := timing.time_peer(peer, target, str(device), dtype, limit):
-                record["timings"][peer] = peer_timing
+            if timings := timing.time_peer(peer, target, draft, str(device), dtype, limit):
+                record["timings"] |= timings
             else:
                 print(f"Not measured: it needs over {seconds} s here. Try --no-time-limits.")
     with results.stage("ratios"):

@@ -16,7 +16,7 @@ import torch
 
 import specdec_lab as sl
 from scripts.gpu.synthetic import eagle_for
-from specdec_lab import theory
+from specdec_lab import reference, theory
 from specdec_lab.costs import measure_costs, time_passes
 from specdec_lab.models.sources import Checkpoint
 
@@ -27,7 +27,13 @@ LARGEST_K = 7
 EAGLE_K = 5
 EAGER = "transformers, eager"
 COMPILED = "transformers, static cache and torch.compile"
+ASSISTED = "transformers, assisted generation"
+REFERENCE_PLAIN = "reference.py, plain"
+REFERENCE_DRAFT = "reference.py, draft"
+REFERENCE_K = 3
 LONG_CONTEXT = 2000
+
+Decoder = Callable[[list[int]], list[int]]  # from a prompt to the new tokens
 
 
 @dataclass
@@ -37,7 +43,7 @@ class Timing:
     tokens_a_second: list[float] = field(default_factory=list)  # for each prompt
     right_text: bool = True  # did it count upwards, as the synthetic target does?
 
-    def add(self, decode: Callable[[list[int]], list[int]], prompt: list[int]) -> None:
+    def add(self, decode: Decoder, prompt: list[int]) -> None:
         began = perf_counter()
         tokens = decode(prompt)
         self.tokens_a_second.append(len(tokens) / (perf_counter() - began))
@@ -76,6 +82,7 @@ def time_ours(target_folder: Path, draft_folder: Path, alpha: float, device: str
     return {
         "timings": timings,
         "CUDA graphs": target.graphed and draft.graphed,
+        "target": repr(target).removeprefix(f"{target.name}: "),
         "K": {"draft": k, "eagle": EAGLE_K},
         "acceptance": {name: runs[name].acceptance_rate for name in ("draft", "eagle")},
         "seconds drafting, as a share": {
@@ -89,37 +96,53 @@ def time_ours(target_folder: Path, draft_folder: Path, alpha: float, device: str
 
 
 def time_peer(
-    name: str, folder: Path, device: str, dtype: torch.dtype, seconds: float | None
+    name: str, target: Path, draft: Path, device: str, dtype: torch.dtype, seconds: float | None
 ) -> dict[str, Any] | None:
     """Time transformers in a new process, so that its GPU memory is freed. None after `seconds`."""
     with get_context("spawn").Pool(1) as process:
-        job = process.apply_async(time_transformers, (folder, device, dtype, name == COMPILED))
+        function = time_compiled if name == COMPILED else time_eager
+        job = process.apply_async(function, (target, draft, torch.device(device), dtype))
         job.wait(seconds)
         return job.get() if job.ready() else None
 
 
-def time_transformers(
-    folder: Path, device: str, dtype: torch.dtype, compiled: bool
+def time_eager(
+    target_folder: Path, draft_folder: Path, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
-    model = Checkpoint(folder).module(torch.device(device), dtype)
-    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
-    if compiled:  # with this cache, `generate` compiles its one-token pass, and uses CUDA graphs
-        options["cache_implementation"] = "static"
+    """Stock models, under transformers' `generate` and under the loop that the lessons build."""
+    target = Checkpoint(target_folder).module(device, dtype)
+    draft = Checkpoint(draft_folder).module(device, dtype)
+    decoders: dict[str, Decoder] = {
+        EAGER: partial(_generate, target),
+        ASSISTED: partial(_generate, target, assistant_model=draft),
+        REFERENCE_PLAIN: partial(reference.generate, target, max_new_tokens=NEW_TOKENS),
+        REFERENCE_DRAFT: partial(
+            reference.speculative_generate, target, draft, max_new_tokens=NEW_TOKENS, k=REFERENCE_K
+        ),
+    }
+    return _time_in_turns(decoders, warm_ups=1)
 
-    def decode(prompt: list[int]) -> list[int]:
-        ids = torch.tensor([prompt], device=device)
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        return output[0, len(prompt) :].tolist()
 
-    timing = _time_in_turns({"peer": decode}, warm_ups=2 if compiled else 1)["peer"]
-    if compiled and not hasattr(model, "_compiled_call"):
+def time_compiled(
+    target_folder: Path, _: Path, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    """With a static cache, `generate` compiles its one-token pass, and uses CUDA graphs."""
+    target = Checkpoint(target_folder).module(device, dtype)
+    decode = partial(_generate, target, cache_implementation="static")
+    timings = _time_in_turns({COMPILED: decode}, warm_ups=2)
+    if not hasattr(target, "_compiled_call"):
         raise RuntimeError(f"transformers does not compile on {device}")
-    return timing
+    return timings
 
 
-def _time_in_turns(
-    decoders: Mapping[str, Callable[[list[int]], list[int]]], warm_ups: int
-) -> dict[str, dict[str, Any]]:
+def _generate(model: Any, prompt: list[int], **options: Any) -> list[int]:
+    ids = torch.tensor([prompt], device=model.device)
+    options |= {"max_new_tokens": NEW_TOKENS, "do_sample": False}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return output[0, len(prompt) :].tolist()
+
+
+def _time_in_turns(decoders: Mapping[str, Decoder], warm_ups: int) -> dict[str, dict[str, Any]]:
     """Time every decoder on one prompt before the next, so that noise affects them alike."""
     length = PROMPT_TOKENS + NEW_TOKENS
     starts = range(0, (warm_ups + PROMPTS) * length, length)

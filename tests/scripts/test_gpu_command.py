@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import specdec_lab as sl
-from scripts.gpu import command, report, synthetic, timing
-from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET
+from scripts.gpu import command, costs, report, synthetic, timing
+from specdec_lab.tools.profiles import GPU_DRAFT, GPU_TARGET, LARGEST, MIDDLE
 from tests.released.stored import FILES, keys
 from tests.stand_in import stand_in
 
@@ -31,6 +31,10 @@ def small_shapes(monkeypatch):
     monkeypatch.setattr(synthetic, "WEIGHT_SCALE", 0.1)  # so that the narrow heads are confident
     monkeypatch.setattr(timing, "NEW_TOKENS", 12)
     monkeypatch.setattr(timing, "LONG_CONTEXT", 200)
+    monkeypatch.setattr(costs, "SHAPES", dict.fromkeys(costs.SHAPES, (32, 48, 2, 2, 1)))
+    few = {"CONTEXTS": (4,), "WIDTHS": (1, 2), "DRAFT_LENGTHS": (2,), "BATCH_SIZES": (2,)}
+    for name, value in (few | {"VOCABULARY": 64, "STEPS": 1, "WARM_UP_STEPS": 2}).items():
+        monkeypatch.setattr(costs, name, value)
 
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 0.8, 1])
@@ -47,10 +51,10 @@ def test_both_drafters_have_the_acceptance_rate_that_was_set(tmp_path, alpha):
 
 
 def test_one_file_holds_every_stage_and_a_failure_stops_none(tmp_path, monkeypatch, capsys):
-    def peer(name, folder, device, dtype, seconds):
+    def peer(name, target, draft, device, dtype, seconds):
         if name == timing.COMPILED:
             raise RuntimeError("no compiler")
-        return timing.time_transformers(folder, "cpu", torch.float32, compiled=False)
+        return timing.time_eager(target, draft, torch.device("cpu"), torch.float32)
 
     monkeypatch.setattr(timing, "time_peer", peer)
     monkeypatch.setattr(command, "run_tests", lambda *_: {"passed": 3, "failed": {}, "skipped": {}})
@@ -64,7 +68,11 @@ def test_one_file_holds_every_stage_and_a_failure_stops_none(tmp_path, monkeypat
     released = json.loads((FILES / "gpu.json").read_bytes())
     assert keys(saved) >= keys(released) and report.describe(released["synthetic"])
     record = saved["synthetic"]
-    assert list(record["timings"]) == ["plain", "draft", "eagle", timing.EAGER]
+    stock = [timing.EAGER, timing.ASSISTED, timing.REFERENCE_PLAIN, timing.REFERENCE_DRAFT]
+    assert list(record["timings"]) == ["plain", "draft", "eagle", *stock]
+    assert list(record["seconds"]) == [GPU_TARGET, LARGEST, MIDDLE]
+    steps = record["seconds"][GPU_TARGET]["a step, by context"]["4"]
+    assert list(steps) == ["plain", "draft, K=2", "eagle3, K=2", "dflash, K=15"]
     assert record["CUDA graphs"] and record["dtype"] == "torch.float16"
     assert [record["ratios"][name] is None for name in report.AIMS] == [False, True, False, False]
     assert len(saved["bench"]["rows"]) == 1
@@ -93,7 +101,7 @@ def test_the_summary_of_the_tests(tmp_path, monkeypatch):
 
 
 def test_a_peer_that_runs_out_of_time_is_not_measured(tmp_path):
-    assert timing.time_peer(timing.EAGER, tmp_path, "cpu", torch.float32, seconds=0) is None
+    assert timing.time_peer(timing.EAGER, tmp_path, tmp_path, "cpu", torch.float32, 0) is None
 
 
 def test_the_ratios():

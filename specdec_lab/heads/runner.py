@@ -27,7 +27,7 @@ class Packed(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None, int8: bool = True) -> None:
         super().__init__()
         widths = {weight.shape[1]}
-        kernel, *_ = usable_kernels(weight.device, weight.dtype, widths, "int8", per_channel=True)
+        kernel, *_ = usable_kernels(weight.device, weight.dtype, widths, "int8")
         self.kernel = (kernel if int8 else Linear)(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:

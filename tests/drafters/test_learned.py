@@ -136,7 +136,8 @@ def test_bad_weights(method, tmp_path):
 def test_as_the_lowest_tier_of_a_hierarchy(method):
     source = tiny(vocab_size=7)
     target, middle = sl.load(source), sl.load(noisy_copy(source, 0.1))
-    lowest = sl.make_drafter(method, middle, weights=untrained(method, middle))
+    options = {"schedule": False} if method == "dspark" else {}  # its costs would be timed
+    lowest = sl.make_drafter(method, middle, weights=untrained(method, middle), **options)
     drafter = sl.make_drafter("hierarchical", target, drafts=[middle], lowest=lowest, k=5)
     run = sl.generate(target, [1, 2], drafter=drafter, max_new_tokens=50)
     assert run.tokens == sl.generate(target, [1, 2], max_new_tokens=50).tokens

@@ -15,7 +15,7 @@ from specdec_lab.models.kernels.native import Panels
 BATCH_INVARIANT_ROWS = 16  # loading tests every size up to this, so larger products are split
 FLOAT16_HEADROOM = 64
 # The bytes for each weight, with its share of a block's scale.
-QUANTIZED_BYTES = {"int8": 1 + 2 / 64, "int4": 0.5 + 2 / 32}
+QUANTIZED_BYTES = {"int8": 1 + 2 / 128, "int4": 0.5 + 2 / 64}
 
 
 class Linear:
@@ -109,19 +109,6 @@ class PanelInt8Linear(PanelLinear):
     bits = 8
 
 
-class PerChannelInt8Linear(Linear):
-    """One scale for each output. A learned drafter's seeded samples depend on this rounding."""
-
-    quantization = "int8"
-
-    def _store(self, weight: Tensor) -> None:
-        integers, self.scales = quantize(weight)
-        self.panels = Panels(integers, bits=8)
-
-    def _multiply(self, x: Tensor) -> Tensor:
-        return self.panels.multiply(x) * self.scales
-
-
 class PanelInt4Linear(PanelLinear):
     label = "panel-packed int4 weights"
     quantization = "int4"
@@ -171,7 +158,6 @@ def usable_kernels(
     dtype: torch.dtype,
     widths: set[int],
     quantization: str | None = None,
-    per_channel: bool = False,  # int8 with a scale for each output, and not for each block
 ) -> list[type[Linear]]:
     """The kernels that get a trial product right at these input widths, the preferred first."""
     if device.type != "cpu":
@@ -182,8 +168,7 @@ def usable_kernels(
             kernel for kernel in kernels if all(_works(kernel, dtype, width) for width in widths)
         ]
 
-    panel_int8 = PerChannelInt8Linear if per_channel else PanelInt8Linear
-    if quantization == "int8" and (found := working(panel_int8) or working(TorchInt8Linear)):
+    if quantization == "int8" and (found := working(PanelInt8Linear) or working(TorchInt8Linear)):
         return found
     if quantization == "int4" and (found := working(PanelInt4Linear)):
         return found

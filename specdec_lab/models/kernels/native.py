@@ -19,7 +19,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from specdec_lab.models.kernels import build
-from specdec_lab.models.kernels import build as instruction_sets
 from specdec_lab.models.kernels.build import InstructionSet
 from specdec_lab.utils.files import can_write, digest, write_atomically
 
@@ -73,7 +72,7 @@ ARGUMENTS = {
 def library() -> Any:
     """The kernels for this processor, or None, with a warning that says what that costs."""
     problem = "they need a processor with AVX2 or NEON"
-    for instruction_set in instruction_sets.supported():
+    for instruction_set in build.supported():
         try:
             return open_library(_built(instruction_set))
         except OSError as error:

@@ -21,3 +21,18 @@ TYPE(Reals, float);
 #undef _mm256_dpbusd_epi32
 #define _mm256_dpwssd_epi32 _mm512_dpwssd_epi32
 #define _mm256_dpbusd_epi32 _mm512_dpbusd_epi32
+
+/* Sixteen float16 are converted as two halves. */
+typedef union {
+    __m256i whole;
+    __m128i halves[2];
+} Narrow;
+typedef union {
+    __m512 whole;
+    __m256 halves[2];
+} Wide;
+#undef _mm512_cvtps_ph
+#define TO_HALF(x, i) _mm256_cvtps_ph(((Wide){.whole = (x)}).halves[i], 0)
+#define FROM_HALF(x, i) _mm256_cvtph_ps(((Narrow){.whole = (x)}).halves[i])
+#define _mm512_cvtps_ph(x, rounding) ((Narrow){.halves = {TO_HALF(x, 0), TO_HALF(x, 1)}}).whole
+#define _mm512_cvtph_ps(x) ((Wide){.halves = {FROM_HALF(x, 0), FROM_HALF(x, 1)}}).whole

@@ -11,7 +11,6 @@ import torch
 
 import specdec_lab as sl
 from specdec_lab.models.kernels import build, native
-from specdec_lab.models.kernels import build as instruction_sets
 from specdec_lab.models.kernels.native import Panels
 from tests.models.scoring import needs_panels
 from tests.tiny import tiny
@@ -41,14 +40,14 @@ def test_the_instruction_set(system, machine, capability, features, chosen, monk
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
-    assert next((each.name for each in instruction_sets.supported()), None) == chosen
+    assert next((each.name for each in build.supported()), None) == chosen
 
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """An empty cache, and a compiler that copies the real build. Lists what it has written."""
     assert native.available()
-    real = build.cached_path(instruction_sets.supported()[0])
+    real = build.cached_path(build.supported()[0])
     written = []
 
     def compile_kernels(compiler, instruction_set, path):
@@ -74,7 +73,7 @@ def test_it_compiles_once_and_again_when_the_source_changes(builds, tmp_path, mo
 @needs_panels
 @pytest.mark.parametrize("damage", ["empty", "cut in half", "half zeroed"])
 def test_a_damaged_build_is_replaced_without_being_opened(builds, damage):
-    path = native._built(instruction_sets.supported()[0])
+    path = native._built(build.supported()[0])
     whole = path.read_bytes()
     half = whole[: len(whole) // 2]
     damaged = {"empty": b"", "cut in half": half, "half zeroed": half.ljust(len(whole), b"\0")}
@@ -129,14 +128,14 @@ def test_it_compiles_with_nothing_on_the_path(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.slow
 @needs_zig
-@pytest.mark.parametrize("each", instruction_sets.INSTRUCTION_SETS, ids=lambda each: each.name)
+@pytest.mark.parametrize("each", build.INSTRUCTION_SETS, ids=lambda each: each.name)
 def test_every_instruction_set_compiles_on_any_processor(each, tmp_path):
     target = "aarch64-macos" if "neon" in each.name else "x86_64-windows-gnu"
     source = tmp_path / "dots.c"
     source.write_bytes(
         b'#include "panels.h"\n'
         b"void dots(Ints *v, int x) {\n"
-        b"  v[0] = dot_int4(dot_int16(v[0], v[1], x), v[2], x);\n"
+        b"  v[0] = dot_int8(dot_int16(v[0], v[1], x), v[2], x);\n"
         + (b"  v[1] = dot_bf16(v[0], v[1], x);\n" if "bf16" in each.name else b"")
         + b"}\n"
     )

@@ -1,8 +1,9 @@
-/* RoPE and tree attention. `attention.py` does the same in torch. Head sizes are multiples of 8. */
-#include "lanes.h"
+/* RoPE and tree attention. `attention.py` does the same in torch. */
+#include "simd.h"
 
 enum { CHUNK = LANES };  /* cache slots that are read together */
-enum { QUERY_SET = 24 }; /* queries that share one reading of the keys and values */
+enum { SLOTS_AHEAD = 32 };
+enum { QUERY_SET = 32 }; /* queries that share one reading of the keys and values */
 
 typedef struct {
     const Shape *shape;
@@ -44,12 +45,13 @@ static void rotate(const Attention *attention, int64_t token, int64_t head, floa
     EACH(e, half) y[e + half] = x[e + half] * cos[e + half] + x[e] * sin[e + half];
 }
 
-static void store(const Attention *attention, int64_t kv_head, int64_t token, const float *entry) {
+static void keep(const Attention *attention, int64_t kv_head, int64_t token, const float *entry) {
     int64_t size = attention->shape->head_size;
     int64_t slot = attention->sequence->start + token;
     char *to = cached(attention, kv_head) + slot * slot_bytes(attention);
-    if (!attention->sequence->is_float16) memcpy(to, entry, size * sizeof(float));
-    else EACH(i, size / LANES) to_float16(entry + i * LANES, (uint16_t *)to + i * LANES);
+    uint16_t halves[size + LANES];
+    EACH_VECTOR(i, size) to_float16(load(entry + i, size - i), halves + i);
+    memcpy(to, attention->sequence->is_float16 ? (void *)halves : entry, slot_bytes(attention));
 }
 
 static void store_tokens(const void *arguments, int64_t first, int64_t end) {
@@ -59,8 +61,8 @@ static void store_tokens(const void *arguments, int64_t first, int64_t end) {
     for (int64_t token = first; token < end; token++) EACH(kv_head, shape->kv_heads) {
         int64_t value_head = shape->kv_heads + kv_head;
         rotate(attention, token, shape->heads + kv_head, key);
-        store(attention, kv_head, token, key);
-        store(attention, value_head, token, projected(attention, token, shape->heads + value_head));
+        keep(attention, kv_head, token, key);
+        keep(attention, value_head, token, projected(attention, token, shape->heads + value_head));
     }
 }
 
@@ -70,20 +72,27 @@ typedef struct {
     int64_t slots, slot_bytes, is_float16;
 } Reading;
 
-/* Copy CHUNK slots from `at` as float32, and prefetch four chunks ahead. Prefetching continues
- * into the next array, or a short text would stall at the start of each. */
-INLINE void read_chunk(Reading reading, int64_t at, int64_t size, float *chunk) {
+/* `count` numbers of the cache, if there are fewer than LANES left. The other lanes are 0. */
+INLINE Floats read_vector(Reading reading, int64_t index, int64_t count) {
+    if (!reading.is_float16) return load((const float *)reading.entries + index, count);
+    const uint16_t *from = (const uint16_t *)reading.entries + index;
+    uint16_t padded[LANES] = {0};
+    return from_float16(count >= LANES ? from : memcpy(padded, from, 2 * count));
+}
+
+/* Copy CHUNK slots from `at` as float32, and prefetch. Prefetching continues into the next array,
+ * or a short text would stall at the start of each. */
+INLINE void read_chunk(Reading reading, int64_t at, int64_t size, Floats *chunk) {
     int64_t padded = divide_up(reading.slots, CHUNK) * CHUNK;
-    int64_t ahead = at + 4 * CHUNK;
+    int64_t ahead = at + SLOTS_AHEAD;
     const char *next = ahead < padded ? reading.entries + ahead * reading.slot_bytes
                                       : reading.then + (ahead - padded) * reading.slot_bytes;
     EACH(line, CHUNK * reading.slot_bytes / 64) __builtin_prefetch(next + 64 * line);
 
-    const char *from = reading.entries + at * reading.slot_bytes;
-    int64_t count = smaller(CHUNK, reading.slots - at) * size;
-    if (!reading.is_float16) memcpy(chunk, from, count * sizeof(float));
-    else EACH(i, count / LANES) from_float16((const uint16_t *)from + i * LANES, chunk + i * LANES);
-    if (count < CHUNK * size) memset(chunk + count, 0, (CHUNK * size - count) * sizeof(float));
+    int64_t slots = smaller(CHUNK, reading.slots - at);
+    EACH(slot, slots) EACH_VECTOR(i, size)
+        *chunk++ = read_vector(reading, (at + slot) * size + i, size - i);
+    EACH(slot, CHUNK - slots) EACH_VECTOR(i, size) *chunk++ = (Floats){0};
 }
 
 /* One query of one token. */
@@ -92,25 +101,23 @@ typedef struct {
     Floats *rotated; /* (head_size) */
     Floats *scores;  /* (slots) */
     Floats *output;  /* (head_size) */
+    float *y;        /* where the output goes in the end */
     Floats total;    /* the softmax's denominator, in every lane */
 } Query;
 
-#define EACH_IN_CHUNK _Pragma("GCC unroll 8") EACH(i, CHUNK)
-
-INLINE Floats add_neighbours(Floats a, Floats b) {
-    return (Floats){a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]} +
-           (Floats){a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]};
-}
+#define EACH_IN_CHUNK UNROLLED EACH(i, CHUNK)
 
 /* The query's dot product with each key of a chunk. All are summed in the same order. */
 INLINE Floats chunk_scores(const Floats *query, const Floats *keys, int64_t vectors) {
     Floats dots[CHUNK];
-    EACH_IN_CHUNK dots[i] = (Floats){0};
-    EACH(e, vectors) EACH_IN_CHUNK dots[i] += query[e] * keys[i * vectors + e];
-    Floats a = add_neighbours(add_neighbours(dots[0], dots[1]), add_neighbours(dots[2], dots[3]));
-    Floats b = add_neighbours(add_neighbours(dots[4], dots[5]), add_neighbours(dots[6], dots[7]));
-    return (Floats){a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]} +
-           (Floats){a[4], a[5], a[6], a[7], b[4], b[5], b[6], b[7]};
+    EACH_IN_CHUNK dots[i] = query[0] * keys[i * vectors];
+    for (int64_t e = 1; e < vectors; e++) EACH_IN_CHUNK dots[i] += query[e] * keys[i * vectors + e];
+    /* Each round halves the vectors, until lane i of the last holds the sum of `dots[i]`. */
+    UNROLLED for (int stride = 1; stride < LANES; stride *= 2) UNROLLED EACH(i, CHUNK / stride / 2) {
+        Floats own = choose(upper(stride), dots[2 * i + 1], dots[2 * i]);
+        dots[i] = own + swapped(choose(upper(stride), dots[2 * i], dots[2 * i + 1]), stride);
+    }
+    return dots[0];
 }
 
 /* Mask what is not on the path, and take the softmax's numerators. */
@@ -122,9 +129,8 @@ INLINE void exponentiate(Query *query, int64_t chunks) {
 
     Floats *scores = query->scores;
     Floats highest = scores[0];
-    EACH(chunk, chunks) highest = choose(scores[chunk] > highest, scores[chunk], highest);
-    float largest = highest[0];
-    EACH(lane, LANES) largest = highest[lane] > largest ? highest[lane] : largest;
+    EACH(chunk, chunks) highest = larger(scores[chunk], highest);
+    float largest = largest_lane(highest);
     EACH(chunk, chunks) scores[chunk] = exponential(scores[chunk] - largest);
 }
 
@@ -155,7 +161,7 @@ static int64_t query_sets(const Attention *attention) {
 INLINE void attend_set(const Attention *attention, int64_t task, int64_t size, Floats *scores) {
     const Shape *shape = attention->shape;
     const Sequence *sequence = attention->sequence;
-    int64_t vectors = size / LANES;
+    int64_t vectors = divide_up(size, LANES);
     int64_t group_size = shape->heads / shape->kv_heads;
     int64_t kv_head = task / query_sets(attention);
     int64_t first = task % query_sets(attention) * QUERY_SET;
@@ -163,8 +169,9 @@ INLINE void attend_set(const Attention *attention, int64_t task, int64_t size, F
     int64_t slots = sequence->start + (first + count - 1) / group_size + 1;
     int64_t chunks = divide_up(slots, CHUNK);
 
-    Floats rotated[QUERY_SET * vectors] __attribute__((aligned(32)));
-    Floats buffer[CHUNK * vectors] __attribute__((aligned(32)));
+    Floats rotated[QUERY_SET * vectors] __attribute__((aligned(64)));
+    Floats outputs[QUERY_SET * vectors] __attribute__((aligned(64)));
+    Floats buffer[CHUNK * vectors] __attribute__((aligned(64)));
     Query queries[QUERY_SET];
     EACH(i, count) {
         int64_t token = (first + i) / group_size;
@@ -174,8 +181,10 @@ INLINE void attend_set(const Attention *attention, int64_t task, int64_t size, F
             .path = sequence->paths + token * sequence->path_columns,
             .rotated = rotated + i * vectors,
             .scores = scores + i * chunks,
-            .output = (Floats *)(attention->y + (token * shape->heads + head) * size),
+            .output = outputs + i * vectors,
+            .y = attention->y + (token * shape->heads + head) * size,
         };
+        query->rotated[vectors - 1] = (Floats){0};
         rotate(attention, token, head, (float *)query->rotated);
         EACH(e, vectors) query->rotated[e] *= 1 / __builtin_sqrtf(size);
         EACH(e, vectors) query->output[e] = (Floats){0};
@@ -189,7 +198,7 @@ INLINE void attend_set(const Attention *attention, int64_t task, int64_t size, F
         .is_float16 = sequence->is_float16,
     };
     EACH(chunk, chunks) {
-        read_chunk(reading, chunk * CHUNK, size, (float *)buffer);
+        read_chunk(reading, chunk * CHUNK, size, buffer);
         EACH(i, count) queries[i].scores[chunk] = chunk_scores(queries[i].rotated, buffer, vectors);
     }
     EACH(i, count) exponentiate(queries + i, chunks);
@@ -197,10 +206,11 @@ INLINE void attend_set(const Attention *attention, int64_t task, int64_t size, F
     reading.entries = reading.then;
     reading.then = cached(attention, kv_head + 1);
     EACH(chunk, chunks) {
-        read_chunk(reading, chunk * CHUNK, size, (float *)buffer);
+        read_chunk(reading, chunk * CHUNK, size, buffer);
         EACH(i, count) add_values(queries + i, chunk, buffer, vectors);
     }
-    EACH(i, count) EACH(e, vectors) queries[i].output[e] /= queries[i].total;
+    EACH(i, count) EACH_VECTOR(e, size)
+        store(queries[i].y + e, size - e, queries[i].output[e / LANES] / queries[i].total);
 }
 
 static void attend_sets(const void *arguments, int64_t first, int64_t end) {

@@ -19,6 +19,7 @@ void *memset(void *, int, size_t);
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (int64_t i = 0; i < (count); i++)
+#define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,20 +1,17 @@
 /* Many layers in one call. Between a small model's matrix products, Python would take as long as
  * they do. `TunedLlama.add_sublayers` is the same computation, a kernel at a time.
  */
-#include "lanes.h"
+#include "simd.h"
 
-/* First RMSNorm and the SwiGLU gate, whose widths are multiples of 8. */
 enum { FLOATS_A_TASK = 8192 };
 
 /* RMSNorm of x (rows, width). `y` may be `x`. */
 void norm(const float *x, const float *weight, float *y, int64_t rows, int64_t width, float eps) {
     for (; rows--; x += width, y += width) {
         Floats squares = {0};
-        float total = 0;
-        EACH(i, width / LANES) squares += ((Floats *)x)[i] * ((Floats *)x)[i];
-        EACH(lane, LANES) total += squares[lane];
-        float scale = 1 / __builtin_sqrtf(total / width + eps);
-        EACH(i, width / LANES) ((Floats *)y)[i] = ((Floats *)x)[i] * scale * ((Floats *)weight)[i];
+        EACH_VECTOR(i, width) squares += load(x + i, width - i) * load(x + i, width - i);
+        float scale = 1 / __builtin_sqrtf(sum_of_lanes(squares) / width + eps);
+        EACH(i, width) y[i] = x[i] * scale * weight[i];
     }
 }
 
@@ -26,12 +23,11 @@ typedef struct {
 
 static void gate_rows(const void *arguments, int64_t first, int64_t end) {
     const Gating *gating = arguments;
-    int64_t vectors = gating->width / LANES;
-    for (int64_t row = first; row < end; row++) {
-        const Floats *gates = (const Floats *)gating->x + 2 * row * vectors;
-        const Floats *ups = gates + vectors;
-        Floats *y = (Floats *)gating->y + row * vectors;
-        EACH(i, vectors) y[i] = gates[i] / (1 + exponential(-gates[i])) * ups[i];
+    int64_t width = gating->width;
+    for (int64_t row = first; row < end; row++) EACH_VECTOR(i, width) {
+        Floats gates = load(gating->x + 2 * row * width + i, width - i);
+        Floats ups = load(gating->x + (2 * row + 1) * width + i, width - i);
+        store(gating->y + row * width + i, width - i, gates / (1 + exponential(-gates)) * ups);
     }
 }
 
@@ -107,17 +103,17 @@ static void add_mlp(const Pass *pass, int64_t index) {
     }
 }
 
-INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t wider(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* Add sublayers `first` to `end` to `states`, in place. Layer i's attention is sublayer 2i, and its
  * MLP is 2i + 1. Returns 0 if there is no memory for the activations. */
 EXPORT int64_t run_sublayers(const Shape *shape, const Layer *layers, const Sequence *sequences,
                              int64_t sequence_count, float *states, int64_t tokens, int64_t first,
                              int64_t end) {
-    int64_t narrow = tokens * larger(layers->qkv->inputs, layers->out->inputs);
-    int64_t for_attention = tokens * larger(layers->qkv->inputs, all_outputs(layers->qkv));
+    int64_t narrow = tokens * wider(layers->qkv->inputs, layers->out->inputs);
+    int64_t for_attention = tokens * wider(layers->qkv->inputs, all_outputs(layers->qkv));
     int64_t for_mlp = smaller(tokens, MLP_ROWS) * 3 * layers->down->inputs;
-    float *scratch = malloc((narrow + larger(for_attention, for_mlp)) * sizeof(float));
+    float *scratch = malloc((narrow + wider(for_attention, for_mlp)) * sizeof(float));
     if (!scratch) return 0;
     float *wide = scratch + narrow;
     Pass pass = {shape, layers, sequences, sequence_count, states, tokens, scratch, wide};

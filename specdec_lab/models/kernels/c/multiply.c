@@ -10,18 +10,14 @@ enum { BATCH = 8 * TILE }; /* rows that share one reading of the weights from me
 enum { PREFETCH_BYTES = 2048 };
 enum { SMALLEST_TASK_BYTES = 32768 };
 
-/* The largest number that splits into two signed bytes. For INT16 it bounds a block's L2 norm. */
-#define LARGEST_INT16 32639.f
+#define LARGEST_INT16 32639.f /* for INT16 it bounds a block's L2 norm: see `quantize.c` */
 
 /* One block of one row, rounded, is some words of inputs and then this. */
 typedef struct {
     float scale;
-    int32_t first_sums; /* INT4 stores each weight plus 8, and starting from these cancels that */
+    int32_t first_sums; /* starting from these cancels the weights' offset */
 } Trailer;
 
-/* INT8 and INT4 sweep a block twice, with half of each word of weights each time. ARM's dot
- * product takes INT8's weights whole, and the two sweeps are for the high and low bytes of x. */
-INLINE int64_t sweeps(Format format) { return format == INT8 || format == INT4 ? 2 : 1; }
 INLINE int64_t row_block_words(Format format) { return sweeps(format) * block_words(format); }
 INLINE int64_t row_block_size(Format format) { return row_block_words(format) + 2; } /* in words */
 
@@ -29,61 +25,50 @@ INLINE int64_t row_block_size(Format format) { return row_block_words(format) + 
 
 INLINE float row_scale(Format format, const Floats *block) {
     int64_t vectors = block_inputs(format) / LANES;
-    Floats magnitudes = {0};
-    float largest = 1e-30f;
+    Floats magnitudes = (Floats){0} + 1e-30f;
     EACH(i, vectors) magnitudes = larger(absolute(block[i]), magnitudes);
-    EACH(lane, LANES) largest = magnitudes[lane] > largest ? magnitudes[lane] : largest;
-
+    float largest = largest_lane(magnitudes);
+    if (is_quantized(format)) { /* no sum can overflow; `mix` has spread any NaN to an end */
+        float any_nan = 0 * block[0][0] + 0 * block[vectors - 1][0];
+        return largest / (takes_bytes(format) ? 127 : LARGEST_INT16) + any_nan;
+    }
     float inverse = 1 / largest; /* so that no square overflows */
     Floats squares = {0};
-    float total = 0;
     EACH(i, vectors) squares += (block[i] * inverse) * (block[i] * inverse);
-    EACH(lane, LANES) total += squares[lane];
-    if (format == INT16) return largest * (__builtin_sqrtf(total + 1e-3f) / LARGEST_INT16);
-    /* Smaller weights cannot overflow a sum. A NaN still reaches the scale through `total`. */
-    return largest / (format == INT4 ? 127 : LARGEST_INT16) + 0 * total;
+    return largest * (__builtin_sqrtf(sum_of_lanes(squares) + 1e-3f) / LARGEST_INT16);
 }
 
-INLINE void round_block(Format format, const float *x, int32_t *words) {
-    const Floats *vectors = (const Floats *)x;
+INLINE int32_t first_sums(Format format, const Ints *steps) {
+    Ints by_lane = {0};
+    int32_t pairs[2] = {0}; /* for the first two bytes of each word, and for the last two */
+    EACH(i, block_inputs(format) / LANES) by_lane -= weight_offset(format) * steps[i];
+    EACH(lane, LANES) pairs[lane / 2 % 2] += by_lane[lane];
+    return SHORT_SUMS ? (uint16_t)pairs[0] | (uint32_t)pairs[1] << 16 : pairs[0] + pairs[1];
+}
+
+/* The row has `left` inputs from `x` on. */
+INLINE void round_block(Format format, const float *x, int64_t left, int32_t *words) {
     int64_t count = block_inputs(format);
+    Floats block[LONGEST_BLOCK / LANES];
+    Ints steps[LONGEST_BLOCK / LANES];
     Trailer trailer = {1, 0};
-    int32_t steps[LONGEST_BLOCK];
+    EACH_VECTOR(i, count) block[i / LANES] = i < left ? load(x + i, left - i) : (Floats){0};
+    if (is_quantized(format)) mix(block, count);
 
     if (format == BF16) {
-        EACH(i, count / LANES) ((Ints *)steps)[i] = (Ints)nearest_bf16(vectors[i]) >> 16;
+        EACH(i, count / LANES) steps[i] = (Ints)nearest_bf16(block[i]) >> 16;
     } else {
-        trailer.scale = row_scale(format, vectors);
-        float inverse = 1 / trailer.scale;
-        EACH(i, count / LANES) ((Ints *)steps)[i] = nearest_int(vectors[i] * inverse);
+        float scale = row_scale(format, block);
+        float inverse = 1 / scale;
+        EACH(i, count / LANES) steps[i] = nearest_int(block[i] * inverse);
+        trailer = (Trailer){is_quantized(format) ? scale / MIXED : scale, first_sums(format, steps)};
     }
 
-    if (format == INT4) {
-        int8_t bytes[LONGEST_BLOCK];
-        int32_t sums[4] = {0};
-        EACH(i, count) bytes[i] = steps[i];
-        EACH(i, count / 4) EACH(place, 4) sums[place] -= 8 * steps[4 * i + place];
-#ifdef SHORT_SUMS
-        trailer.first_sums = (uint16_t)(sums[0] + sums[1]) | (uint32_t)(sums[2] + sums[3]) << 16;
-#else
-        trailer.first_sums = sums[0] + sums[1] + sums[2] + sums[3];
-#endif
-        memcpy(words, bytes, count);
-#ifdef HAS_SIGNED_BYTES
-    } else if (format == INT8) { /* a word of high bytes and one of low, in the weights' order */
-        int8_t bytes[LONGEST_BLOCK / 4][2][4];
-        EACH(i, count / 4) EACH(place, 4) {
-            int32_t step = steps[4 * i + place / 2 + place % 2 * 2];
-            bytes[i][0][place] = (step + 128) >> 8;
-            bytes[i][1][place] = step;
-        }
-        memcpy(words, bytes, 2 * count);
-#endif
-    } else {
-        int16_t shorts[LONGEST_BLOCK];
-        EACH(i, count) shorts[i] = steps[i];
-        memcpy(words, shorts, 2 * count);
-    }
+    int8_t bytes[LONGEST_BLOCK];
+    int16_t shorts[LONGEST_BLOCK];
+    if (takes_bytes(format)) EACH(i, count) bytes[i] = ((int32_t *)steps)[i];
+    else EACH(i, count) shorts[i] = ((int32_t *)steps)[i];
+    memcpy(words, takes_bytes(format) ? (void *)bytes : shorts, 4 * row_block_words(format));
     memcpy(words + row_block_words(format), &trailer, sizeof trailer);
 }
 
@@ -107,13 +92,7 @@ INLINE void round_tile(Format format, const Product *product, int64_t tile) {
     int64_t rows = top_row(product, tile + 1) - top;
     int32_t *words = product->rounded + top * product->blocks * row_block_size(format);
     for (int64_t input = 0; input < inputs; input += block_inputs(format)) EACH(row, rows) {
-        const float *x = product->x + (top + row) * inputs + input;
-        float padded[LONGEST_BLOCK];
-        if (inputs - input < block_inputs(format)) {
-            memset(padded, 0, sizeof padded);
-            x = memcpy(padded, x, (inputs - input) * sizeof(float));
-        }
-        round_block(format, x, words);
+        round_block(format, product->x + (top + row) * inputs + input, inputs - input, words);
         words += row_block_size(format);
     }
 }
@@ -122,9 +101,7 @@ INLINE void round_tile(Format format, const Product *product, int64_t tile) {
 
 INLINE Ints weights_for_sweep(Format format, Ints word, int sweep) {
     if (format == INT4) return (Ints)((UnsignedShorts)word >> (4 * sweep)) & 0x0f0f0f0f;
-#ifndef HAS_SIGNED_BYTES
-    if (format == INT8) return (Ints)((Shorts)((UnsignedShorts)word << (sweep ? 0 : 8)) >> 8);
-#endif
+    if (sweeps(format) == 2) return (Ints)((Shorts)((UnsignedShorts)word << (sweep ? 0 : 8)) >> 8);
     return word;
 }
 
@@ -132,17 +109,12 @@ INLINE Ints dot(Format format, Ints sums, Ints weights, int32_t x) {
 #ifdef HAS_BF16
     if (format == BF16) return dot_bf16(sums, weights, x);
 #endif
-#ifdef HAS_SIGNED_BYTES
-    if (format == INT8) return dot_int4(sums, weights, x);
-#endif
-    if (format == INT4) return dot_int4(sums, weights, x);
-    return dot_int16(sums, weights, x);
+    return takes_bytes(format) ? dot_int8(sums, weights, x) : dot_int16(sums, weights, x);
 }
 
 INLINE Floats block_result(Format format, Ints sums) {
     if (format == BF16) return (Floats)sums;
-    if (format == INT4) return to_floats(widen_sums(sums));
-    return to_floats(sums);
+    return to_floats(SHORT_SUMS && format == INT4 ? widen_sums(sums) : sums);
 }
 
 typedef struct {
@@ -154,7 +126,6 @@ typedef struct {
     int64_t tiles;                /* how many share the prefetching */
 } Tile;
 
-#define UNROLLED _Pragma("GCC unroll 8")
 #define EACH_SUM UNROLLED EACH(row, rows) UNROLLED EACH(half, 2)
 #define ROW(row) (tile.rounded + (row) * row_block_size(format))
 #define TRAILER(row) ((const Trailer *)(ROW(row) + row_block_words(format)))
@@ -168,11 +139,8 @@ INLINE void multiply_tile(Format format, int rows, Tile tile) {
         int64_t words = smaller(left, block_words(format));
         const char *ahead = tile.ahead;
         Ints sums[TILE][2];
-        EACH_SUM sums[row][half] = repeated(format == INT4 ? TRAILER(row)->first_sums : 0);
+        EACH_SUM sums[row][half] = repeated(weight_offset(format) ? TRAILER(row)->first_sums : 0);
         UNROLLED EACH(sweep, sweeps(format)) {
-#ifdef HAS_SIGNED_BYTES
-            if (format == INT8 && sweep) EACH_SUM sums[row][half] *= 256; /* x's high bytes */
-#endif
             _Pragma("GCC unroll 1") EACH(word, words) {
                 EACH(line, divide_up(2 * sizeof(Ints), 64 * sweeps(format)))
                     __builtin_prefetch(ahead + 64 * line, 0, 2);
@@ -213,7 +181,7 @@ INLINE void multiply_panel(Format format, const Product *product, int64_t panel)
             .weights = (const Ints *)weights,
             .rounded = product->rounded + top * product->blocks * row_block_size(format),
             .totals = totals,
-            .words = divide_up(matrix->inputs, word_inputs(format)),
+            .words = stored_words(format, matrix->inputs),
             .ahead = weights + ahead,
             .tiles = product->tiles,
         };

@@ -55,41 +55,34 @@ static Floats searched_scale(const Floats *weights, int64_t count, float limit, 
     return best;
 }
 
-/* Weights that are int8 already stay as they are. */
-static Floats int8_scale(const Floats *weights, int64_t count) {
-    Ints is_int8 = repeated(-1);
-    EACH(i, count) is_int8 &= weights[i] == clamped_steps(weights[i], 128);
-    return choose(is_int8, (Floats){0} + 1, searched_scale(weights, count, 128, 3));
-}
-
 INLINE Floats block_scale(Format format, const Floats *weights) {
     int64_t count = block_inputs(format);
     Floats scale = (Floats){0} + 1;
     if (format == INT4) scale = searched_scale(weights, count, 8, 9);
-    if (format == INT8) scale = int8_scale(weights, count);
+    if (format == INT8) scale = searched_scale(weights, count, 128, 3);
     if (format == INT16) scale = int16_scale(weights, count);
     EACH(i, count) scale += 0 * weights[i]; /* so that a NaN or an infinity shows in the logits */
     return nearest_bf16(scale);
 }
 
-/* Where a word keeps each of its inputs, in bits. `multiply.c` takes a word apart in two halves. */
-static const int SHIFTS[][8] = {
-    [BF16] = {0, 16},
-    [INT16] = {0, 16},
-    [INT8] = {0, 16, 8, 24},
-    [INT4] = {0, 8, 16, 24, 4, 12, 20, 28},
-};
+/* Where a word keeps its input `i`, in bits. In two sweeps, `multiply.c` takes the low halves first. */
+INLINE int shift_of(Format format, int i) {
+    int bits = 32 / word_inputs(format);
+    int each_sweep = word_inputs(format) / sweeps(format);
+    return (i % each_sweep * sweeps(format) + i / each_sweep) * bits;
+}
 
 INLINE UnsignedInts word_of(Format format, const Floats *weights, Floats inverse) {
     UnsignedInts word = {0};
+    int32_t offset = weight_offset(format);
     EACH(i, word_inputs(format)) {
         Floats steps = weights[i] * inverse;
         Ints bits;
-        if (format == INT4) bits = nearest_int(clamped_steps(steps, 8)) + 8;
-        else if (format == INT8) bits = nearest_int(clamped_steps(steps, 128)) & 0xff;
+        if (format == INT4) bits = nearest_int(clamped_steps(steps, 8)) + offset;
+        else if (format == INT8) bits = (nearest_int(clamped_steps(steps, 128)) + offset) & 0xff;
         else if (format == INT16) bits = nearest_int(steps) & 0xffff;
         else bits = (Ints)((UnsignedInts)nearest_bf16(steps) >> 16);
-        word |= (UnsignedInts)bits << SHIFTS[format][i];
+        word |= (UnsignedInts)bits << shift_of(format, i);
     }
     return word;
 }
@@ -100,22 +93,22 @@ typedef struct {
     int64_t is_bf16;     /* otherwise float32 */
 } Source;
 
-/* Transpose `count` inputs of LANES outputs into vectors. Past the matrix's edges they are 0. */
-static void read_block(const Source *source, int64_t output, int64_t input, int64_t count,
+/* Transpose a block of LANES outputs into vectors. Past the matrix's edges they are 0. */
+INLINE void read_block(Format format, const Source *source, int64_t output, int64_t input,
                        Floats *block) {
     const Matrix *matrix = source->matrix;
-    uint32_t bits[LONGEST_BLOCK][LANES];
-    int64_t lanes = smaller(LANES, matrix->outputs - output);
-    int64_t present = smaller(count, matrix->inputs - input);
-    if (lanes < LANES || present < count) memset(bits, 0, sizeof bits);
-    EACH(lane, lanes) {
+    const uint16_t *narrow = source->weights;
+    const uint32_t *wide = source->weights;
+    int64_t count = block_inputs(format);
+    EACH(lane, LANES) {
         int64_t first = (output + lane) * matrix->inputs + input;
-        const uint16_t *narrow = source->weights;
-        const uint32_t *wide = source->weights;
-        if (source->is_bf16) EACH(i, present) bits[i][lane] = (uint32_t)narrow[first + i] << 16;
-        else EACH(i, present) bits[i][lane] = wide[first + i];
+        int64_t present = output + lane < matrix->outputs ? matrix->inputs - input : 0;
+        uint32_t bits[LONGEST_BLOCK] = {0};
+        if (source->is_bf16) EACH(i, smaller(count, present)) bits[i] = narrow[first + i] << 16;
+        else EACH(i, smaller(count, present)) bits[i] = wide[first + i];
+        if (is_quantized(format)) mix((Floats *)bits, count);
+        EACH(i, count) memcpy((float *)block + i * LANES + lane, bits + i, sizeof(float));
     }
-    memcpy(block, bits, count * sizeof(Floats));
 }
 
 INLINE void store_panel(Format format, const Source *source, int64_t panel) {
@@ -124,11 +117,11 @@ INLINE void store_panel(Format format, const Source *source, int64_t panel) {
     int64_t per_word = word_inputs(format);
     UnsignedInts *to = (UnsignedInts *)(matrix->panels + panel * panel_bytes(format, inputs));
     for (int64_t input = 0; input < inputs; input += block_inputs(format)) {
-        int64_t words = smaller(block_words(format), divide_up(inputs - input, per_word));
+        int64_t words = smaller(block_words(format), stored_words(format, inputs - input));
         Floats scales[2];
         EACH(half, 2) {
             Floats block[LONGEST_BLOCK];
-            read_block(source, panel * PANEL + half * LANES, input, block_inputs(format), block);
+            read_block(format, source, panel * PANEL + half * LANES, input, block);
             scales[half] = block_scale(format, block);
             Floats inverse = inverse_of(scales[half]);
             EACH(word, words)

@@ -6,11 +6,11 @@ go next, and which share a pass. So neither the loop nor a drafter knows about b
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from specdec_lab.draft import Load
-from specdec_lab.models.base import Request
+from specdec_lab.models.base import Model, Request
 from specdec_lab.models.cache import Cache
 from specdec_lab.models.device import Timestamp
 from specdec_lab.trace import Pass, Step
@@ -37,10 +37,13 @@ class Job:
 
     work: Generator[Any, Any, Any]  # yields requests and steps, as `decode` does
     target_cache: Cache | None = None  # tells verification from drafting
+    load: Load = field(default_factory=Load)
     index: int = 0  # its place in the queue
     request: Request | None = None
     output: Any = None  # the answer to its last request, until it is sent
     passes: list[TimedPass] = field(default_factory=list)  # of the step under way
+    # Those that it was first in, with all the sequences' tokens, for `Load.timers`.
+    led: list[tuple[Model, float, TimedPass]] = field(default_factory=list)
     result: Any = None  # what `work` returned
 
 
@@ -62,14 +65,11 @@ def continuous_batching(running: list[Job]) -> list[Job]:
 
 
 def schedule(
-    jobs: Iterable[Job],
-    batch_size: int = 1,
-    policy: Policy = continuous_batching,
-    load: Load | None = None,
+    jobs: Iterable[Job], batch_size: int = 1, policy: Policy = continuous_batching
 ) -> Iterator[tuple[int, Step]]:
     """Run up to `batch_size` jobs at once, and yield each step with its job's index.
 
-    When a job ends, the next in `jobs` takes its slot. `load` is told how many are running.
+    When a job ends, the next in `jobs` takes its slot.
     """
     queue = enumerate(jobs)
     running: list[Job] = []
@@ -83,8 +83,7 @@ def schedule(
         chosen = policy(running)
         job = chosen[0]
         if job.request is not None:
-            if load is not None:
-                load.sequences = len(running)
+            job.load.sequences = sum(other.load is job.load for other in running)
             _run_pass(chosen)
             continue
 
@@ -101,6 +100,9 @@ def schedule(
         else:
             step = replace(item, passes=tuple(timed.read() for timed in job.passes))
             job.passes.clear()
+            for (model, cached, timed), timer in product(job.led, job.load.timers):
+                timer(model, cached, timed.read())
+            job.led.clear()
             yield job.index, step
 
 
@@ -121,9 +123,13 @@ def _run_pass(jobs: list[Job]) -> None:
     """Answer the jobs' requests with one forward pass, which makes the jobs ready."""
     requests = [job.request for job in jobs if job.request is not None]
     model = requests[0].model
+    cached = sum(len(request.cache) for request in requests) / len(requests)
     began = Timestamp(model.device)
     outputs = model.forward_batch(requests) if len(jobs) > 1 else [model.forward(requests[0])]
     ended = Timestamp(model.device)
+    if cached and not requests[0].skip:
+        tokens = sum(len(request.tokens) for request in requests)
+        jobs[0].led.append((model, cached, TimedPass(model.name, tokens, len(jobs), began, ended)))
     for job, request, output in zip(jobs, requests, outputs, strict=True):
         job.passes.append(TimedPass(model.name, len(request.tokens), len(jobs), began, ended))
         job.request = None

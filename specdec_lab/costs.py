@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from statistics import median
 
-from numpy import interp
+import numpy as np
 from tqdm.auto import trange
 
+from specdec_lab.draft import Context
 from specdec_lab.models import device
 from specdec_lab.models.base import Model, Request
+from specdec_lab.trace import Pass
 
 CONTEXT = 32  # tokens in the cache while a pass is timed
 MEMORY_BOUND_COST = 1.5  # a pass counts as memory-bound while it costs under this many plain ones
@@ -34,7 +36,7 @@ class Costs:
     def pass_seconds(self, tokens: float) -> float:
         """Interpolated from the timings. Beyond them a pass is taken to be compute-bound."""
         widths, seconds = zip(*sorted(self.target_seconds.items()), strict=True)
-        return float(interp(tokens, widths, seconds)) * max(1, tokens / widths[-1])
+        return float(np.interp(tokens, widths, seconds)) * max(1, tokens / widths[-1])
 
     def under_load(self, sequences: int) -> "Costs":
         """The costs in a batch whose sequences all draft alike. c is taken to stay the same."""
@@ -95,6 +97,94 @@ def extend_until_compute_bound(costs: Costs, target: Model) -> Costs:
     return Costs(costs.draft_seconds, seconds)
 
 
+# One timing can be noisy, a machine's speed drifts, and attention grows with the text. So measured
+# costs are corrected by the passes that decoding then runs. The target's time is fitted as the sum
+# of four parts: a plain pass as measured, what further tokens were measured to add, an equal cost
+# for each of them, and attention.
+
+PRIOR_FACTORS = np.array([1.0, 1.0, 0.0, 0.0])  # of those parts
+PRIOR_SPREADS = np.array([0.5, 0.5, 0.1, 0.02])  # standard deviations
+TIMING_NOISE = 0.1  # the same for a pass's time, as a share of it
+ATTENTION_UNIT = 1000  # cached tokens
+DECAY_PER_PASS = 0.97
+# Passes of one size cannot tell a slow machine from dear tokens. So when a plain pass's time has
+# become this uncertain, as a share of it, the next pass is a plain one.
+LARGEST_DOUBT = 0.2
+DOUBT_PER_TOKEN = 0.04  # a short draft gains little, so going without one costs little
+DRAFT_TIMING_WEIGHT = 0.1
+LARGEST_SURPRISE = 2  # a draft that is catching up with the text counts as only this much slower
+IDLE_DRAFT_DISCOUNT = 0.995  # for each target pass, so that a draft that seemed slow is tried again
+LOWEST_FACTOR = 0.1  # of a measured time
+
+
+class CurrentCosts:
+    """What `measured` would be now. The sequences of one drafter share it."""
+
+    def __init__(self, measured: Costs, target: Model, draft: Model | None) -> None:
+        self._measured = measured
+        self._target = target
+        self._draft = draft
+        self._factors = PRIOR_FACTORS
+        self._products = np.zeros((4, 5))  # the normal equations, with their right side
+        self._draft_factor = 1.0
+        self._wants_plain_pass = False
+
+    def for_step(self, context: Context) -> Costs:
+        """It depends on earlier passes alone, and so not on the draft that it will size."""
+        context.load.timers.add(self.record)
+        sequences = context.load.sequences
+        passes = {
+            width: self._expected(self._parts(sequences * width, len(context.tokens)))
+            for width in self._measured.target_seconds
+        }
+        if self._wants_plain_pass:
+            passes = {width: passes[1] * width for width in passes}  # so that no draft can pay
+        return Costs(self._draft_factor * self._draft_seconds(sequences), passes)
+
+    def record(self, model: Model, cached: float, timed: Pass) -> None:
+        if model is self._target:
+            self._fit(self._parts(timed.tokens, cached), timed.seconds)
+            plain = self._parts(timed.batch, cached)
+            variance = plain @ np.linalg.solve(self._precision(), plain)
+            doubt = variance**0.5 / self._expected(plain)
+            limit = min(LARGEST_DOUBT, DOUBT_PER_TOKEN * timed.tokens / timed.batch)
+            self._wants_plain_pass = timed.tokens > timed.batch and doubt > limit
+            if self._draft_factor > LOWEST_FACTOR:
+                self._draft_factor *= IDLE_DRAFT_DISCOUNT
+        elif model is self._draft:
+            factor = timed.seconds / self._draft_seconds(timed.batch)
+            factor = min(factor, LARGEST_SURPRISE * self._draft_factor)
+            self._draft_factor += DRAFT_TIMING_WEIGHT * (factor - self._draft_factor)
+
+    def _draft_seconds(self, sequences: int) -> float:
+        return self._measured.c * self._measured.pass_seconds(sequences)
+
+    def _parts(self, tokens: int, cached: float) -> np.ndarray:
+        plain = self._measured.target_seconds[1]
+        added = self._measured.pass_seconds(tokens) - plain
+        attention = plain * tokens * cached / ATTENTION_UNIT
+        return np.array([plain, added, plain * (tokens - 1), attention])
+
+    def _expected(self, parts: np.ndarray) -> float:
+        return float(max(parts @ self._factors, LOWEST_FACTOR * parts[0]))
+
+    def _fit(self, parts: np.ndarray, seconds: float) -> None:
+        """Bayesian least squares, in which recent passes count most."""
+        noise = TIMING_NOISE * max(seconds, self._expected(parts))  # so that a stall counts little
+        row = np.append(parts, seconds) / noise
+        self._products = DECAY_PER_PASS * self._products + np.outer(row[:-1], row)
+        right_side = self._products[:, -1] + PRIOR_FACTORS / PRIOR_SPREADS**2
+        self._factors = np.linalg.solve(self._precision(), right_side)
+
+    def _precision(self) -> np.ndarray:
+        return self._products[:, :-1] + np.diag(PRIOR_SPREADS**-2)
+
+
+def costs_for_step(costs: Costs, current: CurrentCosts | None, context: Context) -> Costs:
+    """Costs that the caller gave are never corrected, so that a seed fixes the text."""
+    return current.for_step(context) if current else costs.under_load(context.load.sequences)
+
+
 # The marginal cost of verifying one more draft token, or of running one more draft pass. Costs are
 # expressed in tokens: the extra seconds, times the recent tokens per second. That makes them
 # comparable with gains. A draft token that is accepted with probability 0.3 gains 0.3 tokens, so it
@@ -108,19 +198,13 @@ DECAY_PER_STEP = 0.96  # recent steps count most towards the throughput
 
 class CostModel:
     def __init__(self, costs: Costs) -> None:
-        self._costs = costs
-        self._batch_size = 0
         self._plain_pass_seconds = costs.target_seconds[1]
         self._recent_tokens = PRIOR_SPEEDUP * PRIOR_PASSES
         self._recent_seconds = self._plain_pass_seconds * PRIOR_PASSES
-        self.set_batch_size(1)
+        self.update(costs)
 
-    def set_batch_size(self, batch_size: int) -> None:
-        """A larger batch is nearer to compute-bound, so each draft token costs more."""
-        if batch_size == self._batch_size:
-            return
-        costs = self._costs.under_load(batch_size)
-        self._batch_size = batch_size
+    def update(self, costs: Costs) -> None:
+        """Take the next step's costs. In a larger batch, each draft token costs more."""
         # The recent steps would have been slower or faster in the same proportion.
         self._recent_seconds *= costs.target_seconds[1] / self._plain_pass_seconds
         self._plain_pass_seconds = costs.target_seconds[1]

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -130,6 +130,8 @@ class Load:
 
     sequences: int = 1
     batch: Batch = field(default_factory=Batch, compare=False, repr=False)
+    # After a pass, each is given its model, its mean number of cached tokens, and its `Pass`.
+    timers: set[Callable[..., None]] = field(default_factory=set, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ def prepare(
         decoding = decode(context, options.drafter, choose_verifier(context), transcript)
         if sampler.matcher and max_new_tokens == NEW_TOKENS:
             decoding = _warn_if_cut_off(decoding, transcript)
-        return Job(decoding, context.cache)
+        return Job(decoding, context.cache, load)
 
     return start
 
@@ -261,7 +261,7 @@ def stream_batch(
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"For prompts[{index}]: {error}") from error
-    return schedule((start() for start in starters), batch_size, load=load)
+    return schedule((start() for start in starters), batch_size)
 
 
 def _checked(given: dict[str, Any]) -> GenerationOptions:

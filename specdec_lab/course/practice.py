@@ -56,7 +56,7 @@ class _Engine:
             self.arrived.clear()
             self._outboxes = []
             try:
-                for index, step in schedule(self, self.batch_size, load=self.load):
+                for index, step in schedule(self, self.batch_size):
                     self._outboxes[index].put(step)
             except Exception as error:  # a failed pass fails every request in the batch
                 for outbox in self._outboxes:

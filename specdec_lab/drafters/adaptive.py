@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from specdec_lab.costs import Costs, extend_until_compute_bound, measure_costs
+from specdec_lab.costs import (
+    Costs,
+    CurrentCosts,
+    costs_for_step,
+    extend_until_compute_bound,
+    measure_costs,
+)
 from specdec_lab.draft import Context, Draft
 from specdec_lab.drafters.draft_model import ModelDrafter
 from specdec_lab.models.base import Model, Output, Work
@@ -33,6 +39,8 @@ class AdaptiveDrafter(ModelDrafter):
     "confidence": stop after a draft token whose q is under `confidence`.
     """
 
+    current_costs: CurrentCosts | None = None
+
     def __init__(
         self,
         model: Model,
@@ -62,14 +70,14 @@ class AdaptiveDrafter(ModelDrafter):
 
     def propose(self, context: Context) -> Work[Draft]:
         if self.rule == "cost" and self.costs:
-            self._length = self._fastest_length(self.costs, context.load.sequences)
+            costs = costs_for_step(self.costs, self.current_costs, context)
+            self._length = self._fastest_length(costs, context.load.sequences)
         return super().propose(
             replace(context, remaining_tokens=min(context.remaining_tokens, self._length))
         )
 
-    def _fastest_length(self, single_costs: Costs, batch_size: int) -> int:
+    def _fastest_length(self, costs: Costs, batch_size: int) -> int:
         alpha = (self._accepted + PRIOR_ALPHA * PRIOR_WEIGHT) / (self._tested + PRIOR_WEIGHT)
-        costs = single_costs.under_load(batch_size)
         k = best_k(alpha, costs.c, costs.verify_cost, self.k)
         already_drafting = self._length and len(self._cache)
         if batch_size == 1 or already_drafting:
@@ -96,10 +104,13 @@ def build_adaptive(
     costs: Costs | None = None,
     confidence: float | None = None,
 ) -> AdaptiveDrafter:
-    if rule == "cost" and costs is None:
-        AdaptiveDrafter(draft, k, rule="acceptance", confidence=confidence)  # refuses bad options
-        k = min(k, target.max_positions - 2)
-        whole_number("Each K up to k is timed, and k", k, maximum=MAX_TIMED_K)
-        costs = measure_costs(target, draft, range(k + 1), repeats=5)
-        costs = extend_until_compute_bound(costs, target)
-    return AdaptiveDrafter(draft, k, rule=rule, costs=costs, confidence=confidence)
+    if rule != "cost" or costs is not None:
+        return AdaptiveDrafter(draft, k, rule=rule, costs=costs, confidence=confidence)
+    AdaptiveDrafter(draft, k, rule="acceptance", confidence=confidence)  # refuses bad options
+    k = min(k, target.max_positions - 2)
+    whole_number("Each K up to k is timed, and k", k, maximum=MAX_TIMED_K)
+    costs = measure_costs(target, draft, range(k + 1), repeats=5)
+    costs = extend_until_compute_bound(costs, target)
+    adaptive = AdaptiveDrafter(draft, k, costs=costs, confidence=confidence)
+    adaptive.current_costs = CurrentCosts(costs, target, draft)
+    return adaptive

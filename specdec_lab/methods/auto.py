@@ -18,7 +18,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
-from specdec_lab.costs import AcceptanceCalibrator, CostModel, Costs, measure_costs
+from specdec_lab.costs import (
+    AcceptanceCalibrator,
+    CostModel,
+    Costs,
+    CurrentCosts,
+    costs_for_step,
+    measure_costs,
+)
 from specdec_lab.draft import ROOT, Context, Draft, Drafter, Tokens
 from specdec_lab.drafters.common.trees import (
     Candidates,
@@ -60,6 +67,7 @@ class Prediction(NamedTuple):
 class AutoDrafter(Drafter):
     """Drafts up to `k` deep, and as many tokens as pay by `costs`. With no `model`, lookup only."""
 
+    current_costs: CurrentCosts | None = None
     _runner: TreeDraftRunner | None
 
     def __init__(self, model: Model | None, costs: Costs, k: int = DEPTH) -> None:
@@ -110,7 +118,7 @@ class AutoDrafter(Drafter):
         if self._runner:
             self._runner.begin_step(context.tokens)
         self._draft_candidates = {}
-        self._cost_model.set_batch_size(context.load.sequences)
+        self._cost_model.update(costs_for_step(self.costs, self.current_costs, context))
         tree = DraftTree(thresholds=self._cost_model.draft_token_costs())  # rule 1
         max_depth = min(self.k, context.remaining_tokens)
         return grow(tree, max_depth, partial(self._expand, context, tree))
@@ -235,7 +243,9 @@ def build_auto(
     if head is not None and (draft or not isinstance(head, HeadDrafter)):
         raise TypeError('Give head=make_drafter("eagle3", target) or the like, and no drafts.')
     draft = head.model if head else draft
-    if costs is None:
-        sizes = [size for size in TIMED_DRAFT_SIZES if size + 2 <= target.max_positions]
-        costs = measure_costs(target, draft, sizes, repeats=3)
-    return AutoDrafter(draft, costs, k)
+    if costs is not None:
+        return AutoDrafter(draft, costs, k)
+    sizes = [size for size in TIMED_DRAFT_SIZES if size + 2 <= target.max_positions]
+    auto = AutoDrafter(draft, measure_costs(target, draft, sizes, repeats=3), k)
+    auto.current_costs = CurrentCosts(auto.costs, target, draft)
+    return auto

@@ -187,6 +187,7 @@ def _add_decoders(parser: ArgumentParser) -> None:
     flags.several("--methods", "METHOD", methods, choices=MethodNames(METHODS), default=["draft"])
     flags.several("--weights", "FILE", WEIGHTS, default=[])
     flags.several("--k", "K", f"lengths for draft; default: {DEFAULT_K}", type=positive_integer)
+    flags.several("--over", "DECODER", "also give the others' ratios over these", default=[])
     flags.add("--verification", None, "the rule", choices=["token", "block"], default="token")
     flags.add("--device", None, DEVICE)
     flags.add("--draft-device", "DEVICE", "such as cuda:1; default: the target's")

@@ -1,8 +1,11 @@
 """`benchmark`: what `specdec-lab bench` does, for models and drafters that are already made."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -11,19 +14,13 @@ from specdec_lab.draft import Drafter
 from specdec_lab.heads.formats import methods_served
 from specdec_lab.methods import make_drafter
 from specdec_lab.models.base import Model, require_model
-from specdec_lab.tools.bench.metrics import (
-    BASELINE,
-    Answer,
-    Contender,
-    Figures,
-    Row,
-    decoder_names,
-    figures,
-)
+from specdec_lab.tools.bench import metrics
+from specdec_lab.tools.bench.metrics import BASELINE, Answer, Contender, Row
 from specdec_lab.tools.bench.report import summary
+from specdec_lab.tools.bench.results import Results
 from specdec_lab.tools.bench.turns import take_turns
 from specdec_lab.tools.options import OwnDrafter, is_own_drafter
-from specdec_lab.tools.profiles import peak_memory, reset_peak_memory
+from specdec_lab.tools.profiles import describe_machine, peak_memory, reset_peak_memory
 from specdec_lab.tools.prompts import (
     COURSE,
     Prompts,
@@ -33,6 +30,7 @@ from specdec_lab.tools.prompts import (
     read_prompts,
 )
 from specdec_lab.utils.checks import whole_number
+from specdec_lab.utils.files import require_new_file
 
 if TYPE_CHECKING:
     from specdec_lab.tools.plotting import Picture
@@ -42,12 +40,29 @@ if TYPE_CHECKING:
 class Benchmark:
     rows: list[Row]  # for each prompt, its task and each decoder's answer
     greedy: bool
+    settings: dict[str, Any] = field(default_factory=dict)  # as in the results file
+    machine: dict[str, str] = field(default_factory=dict)
 
-    def figures(self, name: str) -> Figures:
+    def figures(self, name: str) -> metrics.Figures:
         """One decoder's speed-up, acceptance length and so on, over all the prompts."""
-        if name not in (names := decoder_names(self.rows)):
-            raise ValueError(f"There is no decoder {name!r}. Choose from: {', '.join(names)}.")
-        return figures(self.rows, name, self.greedy)
+        metrics.require_decoders(metrics.decoder_names(self.rows), name)
+        return metrics.figures(self.rows, name, self.greedy)
+
+    def compare(self, name: str, over: str = BASELINE) -> metrics.Comparison:
+        """The paired ratios of any two decoders, in seconds and in passes."""
+        return metrics.comparison(self.rows, name, over)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a results file, as `specdec-lab bench` does. An existing one is never replaced."""
+        require_new_file(Path(path), new_folders=True, option="file name")
+        settings = self.settings | {"prompts": len(self.rows)}
+        Results(settings, self.machine, rows=self.rows).save(Path(path))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Benchmark":
+        """Read what `save` or `specdec-lab bench` wrote."""
+        results = Results.load(Path(path))
+        return cls(results.rows, results.greedy, results.settings, results.machine)
 
     def picture(self) -> "Picture":
         from specdec_lab.tools.bench.figure import speedup_figure
@@ -87,9 +102,12 @@ def benchmark(
         name: each.snapshot() if isinstance(each, Drafter) else each
         for name, each in drafters.items()
     }
-    contender = ours(target, {BASELINE: None, **copies}, **{"seed": 0} | options)
+    options = {"temperature": 0.0, "seed": 0} | options
+    contender = ours(target, {BASELINE: None, **copies}, **options)
     rows = list(interleave([contender], encoded, max_new_tokens))
-    return Benchmark(rows, greedy=not options.get("temperature"))
+    sampling = {name: float(value) for name, value in options.items() if isinstance(value, Real)}
+    settings = {"target": target.name, "max_new_tokens": max_new_tokens, "sampling": sampling}
+    return Benchmark(rows, not options["temperature"], settings, describe_machine(target.device))
 
 
 def make_drafters(

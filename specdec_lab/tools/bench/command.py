@@ -27,9 +27,15 @@ from specdec_lab.tools.bench.benchmark import (
     ours,
     weights_by_method,
 )
-from specdec_lab.tools.bench.metrics import BASELINE, MIN_PROMPTS, Contender
+from specdec_lab.tools.bench.metrics import (
+    BASELINE,
+    MIN_PROMPTS,
+    Contender,
+    decoder_names,
+    require_decoders,
+)
 from specdec_lab.tools.bench.peers import LlamaServer, PeerModel, parse_setting, transformers_peers
-from specdec_lab.tools.bench.report import report
+from specdec_lab.tools.bench.report import against, report
 from specdec_lab.tools.bench.results import CODE, Results, begin_or_resume, figure_path
 from specdec_lab.tools.options import OwnDrafter, Sampling, is_own_drafter
 from specdec_lab.tools.profiles import Profile, choose_profile, describe_machine
@@ -117,10 +123,12 @@ def bench(args: Namespace) -> None:
         print("It does not record the models' weights, so it may be of other ones.")
     try:
         if not results.finished:
-            _measure(settings, prompts, servers, results, save_to)
+            _measure(settings, prompts, servers, results, save_to, args.over)
     finally:  # an interrupt or an error keeps the finished prompts
         if results.rows:
             _show(results, save_to)
+    for over in args.over:
+        print(f"\n{against(results.rows, over)}")
 
 
 def _choose_settings(
@@ -209,6 +217,7 @@ def _measure(
     servers: list[LlamaServer],
     results: Results,
     path: Path | None,
+    over: list[str],
 ) -> None:
     """Add a row to `results` for each prompt that it lacks, and save it after each."""
     engines = {server.name: server.describe() for server in servers}
@@ -248,6 +257,7 @@ def _measure(
             results.rows.append(row)
             if path:
                 results.save(path)
+            require_decoders(decoder_names(results.rows), *over)
 
 
 def _load(name: str, device: str, settings: Settings, quantize: str | None) -> Model:

@@ -128,21 +128,50 @@ def speedup(
     after_prefill: bool = False,
     min_prompts: int = MIN_PROMPTS,
 ) -> Ratio | None:
-    """The interval is Student's, with the jackknife's standard error for the ratio's logarithm.
+    """The ratio of two decoders' tokens a second, paired by prompt."""
+    both = [_tokens_and_seconds(_answers_of(rows, each), after_prefill) for each in (name, over)]
+    return _paired_ratio(np.stack(both), min_prompts)
 
+
+@dataclass(frozen=True)
+class Comparison:
+    """One decoder over another, on the same prompts. Above 1, the first is the better."""
+
+    speedup: Ratio | None
+    speedup_after_prefill: Ratio | None
+    tokens_per_pass: Ratio | None  # the ratio of their acceptance lengths
+
+
+def comparison(rows: Sequence[Row], name: str, over: str) -> Comparison:
+    require_decoders(decoder_names(rows), name, over)
+    both = [
+        [(len(answer.tokens), answer.target_passes) for answer in _answers_of(rows, each)]
+        for each in (name, over)
+    ]
+    in_passes = _paired_ratio(np.array(both), MIN_PROMPTS)
+    return Comparison(speedup(rows, name, over), speedup(rows, name, over, True), in_passes)
+
+
+def require_decoders(known: Sequence[str], *names: str) -> None:
+    if unknown := set(names) - set(known):
+        raise ValueError(f"There is no decoder {min(unknown)!r}. Choose from: {'; '.join(known)}.")
+
+
+def _paired_ratio(work: np.ndarray, min_prompts: int) -> Ratio | None:
+    """`work` is (2 decoders, prompts, tokens and their cost).
+
+    The interval is Student's, with the jackknife's standard error for the ratio's logarithm.
     A bootstrap's would be too narrow: on 9 prompts it holds the true ratio only 9 times in 10.
     """
-    work = np.stack(  # (2 decoders, prompts, tokens and seconds)
-        [_tokens_and_seconds(_answers_of(rows, decoder), after_prefill) for decoder in (name, over)]
-    )
+    prompts = work.shape[1]
     totals = work.sum(axis=1, keepdims=True)
     if not (totals > 0).all():
         return None
     value = _ratios(totals).item()
     without_one = totals - work
-    if len(rows) < min_prompts or not (without_one > 0).all():
+    if prompts < min_prompts or not (without_one > 0).all():
         return Ratio(value, None, None)
-    degrees = len(rows) - 1
+    degrees = prompts - 1
     standard_error = np.sqrt(degrees * np.log(_ratios(without_one)).var())
     factor = float(np.exp(_student_quantile(degrees) * standard_error))
     return Ratio(value, value / factor, value * factor)

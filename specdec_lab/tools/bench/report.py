@@ -67,6 +67,18 @@ def speedups_by_task(rows: Sequence[metrics.Row], after_prefill: bool = False) -
     return table("after prefill" if after_prefill else "speed-up by task", cells)
 
 
+def against(rows: Sequence[metrics.Row], over: str) -> str:
+    cells: Cells = {}
+    for name in metrics.decoder_names(rows):
+        ratios = metrics.comparison(rows, name, over)
+        cells[name] = {
+            "speed-up": _format_ratio(ratios.speedup),
+            "after prefill": _format_ratio(ratios.speedup_after_prefill),
+            "acceptance length": _format_ratio(ratios.tokens_per_pass),
+        }
+    return table(f"over {over}", cells)
+
+
 def against_peers(rows: Sequence[metrics.Row]) -> list[str]:
     """Our fastest decoder against each peer's fastest setting."""
 

@@ -10,6 +10,7 @@ import pytest
 import specdec_lab as sl
 from scripts.gpu.synthetic import byte_tokenizer
 from specdec_lab import __main__ as cli
+from specdec_lab.course.toys import toy_pair
 from specdec_lab.tools.bench import command
 from specdec_lab.tools.bench.results import Results
 from tests.tiny import tiny
@@ -114,3 +115,38 @@ def test_a_damaged_results_file_is_named_on_opening(damage, tmp_path):
     path.write_text(json.dumps(content))
     with pytest.raises(ValueError, match="r.json is not a results file.*damaged"):
         Results.load(path)
+
+
+def test_any_two_decoders_are_compared_and_a_finished_run_is_not_timed_again(line, capsys):
+    line += ["--methods", "draft", "--k", "1", "3"]
+    assert cli.main([*line, "--over", "draft, K=2"]) == 1
+    assert "Choose from: plain; draft, K=1; draft, K=3" in capsys.readouterr().err
+    assert cli.main(line) == 0
+    saved = Path("r.json").read_bytes()
+    assert cli.main([*line, "--over", "draft, K=1"]) == 0
+    assert Path("r.json").read_bytes() == saved
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    # The draft is the target. Nine tokens take five passes with K = 1, and three with K = 3.
+    assert [cell.strip() for cell in last_line.split("|")][1::3] == ["draft, K=3", "1.67x"]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_a_benchmark_is_saved_and_opened(tmp_path, temperature):
+    target, draft = toy_pair()
+    drafters = {"short": sl.ModelDrafter(draft, 1), "long": sl.ModelDrafter(draft, 4)}
+    prompts = [*target.words, *(f"the {word}" for word in target.words)]
+    result = sl.benchmark(target, drafters, prompts, max_new_tokens=20, temperature=temperature)
+    lengths = [result.figures(name).tokens_per_pass for name in ("long", "short")]
+    ratio = result.compare("long", over="short").tokens_per_pass
+    assert 1 < ratio.low < ratio.value == pytest.approx(lengths[0] / lengths[1])
+    assert result.compare("long").speedup == result.figures("long").speedup
+
+    result.save(tmp_path / "new" / "r.json")
+    opened = sl.Benchmark.load(tmp_path / "new" / "r.json")
+    assert (opened.rows, opened.greedy, repr(opened)) == (
+        result.rows,
+        not temperature,
+        repr(result),
+    )
+    with pytest.raises(ValueError, match="exists already"):
+        result.save(tmp_path / "new" / "r.json")

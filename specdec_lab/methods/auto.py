@@ -43,7 +43,7 @@ from specdec_lab.utils.checks import whole_number
 
 DEPTH = 16
 WIDTH = 4  # the most children of a node
-TIMED_DRAFT_SIZES = (0, 2, 4, 5, 7, 9, 13, 17, 23)  # the last is the largest tree
+TIMED_DRAFT_SIZES = (0, 2, 4, 5, 7, 9, 11, 15, 23)  # the last is the largest tree
 
 LONGEST_MATCH = 12  # in tokens
 RECENT_MATCHES = 8  # the latest occurrences, which vote on the next token

@@ -370,9 +370,14 @@ class Model(ABC):
         vocabulary = self.tokenizer.get_vocab() if self.tokenizer is not None else {}
         return {token: spelling for spelling, token in vocabulary.items()}
 
+    @cached_property
+    def _vocabulary_hash(self) -> int:
+        """Comparing two vocabularies would take as long as a draft's pass, for every request."""
+        return hash(frozenset(self._spellings.items()))
+
     def require_same_tokenizer(self, draft: "Model") -> None:
         """Raise ValueError unless each id that both models have means the same to both."""
-        if self._spellings == draft._spellings:
+        if self._vocabulary_hash == draft._vocabulary_hash:
             return
         for token in sorted(self._spellings.keys() & draft._spellings.keys()):
             ours = self._spellings[token]

@@ -109,9 +109,7 @@ class TunedLlama(Model):
         )
         widths = set(self._input_widths)
         eager_on_cpu = device.type == "cpu" and not compiled
-        # Between the matrix products, the C kernels take 8 numbers at a time.
-        fills_vectors = all(width % 8 == 0 for width in (*widths, self.head_size))
-        self.native = eager_on_cpu and fills_vectors and native.available()
+        self.native = eager_on_cpu and native.available()
         self.operators = NativeOperators(self.eps) if self.native else Operators(self.eps)
 
         stored = weights

@@ -91,7 +91,7 @@ class Operators:
 
 
 class NativeOperators(Operators):
-    """Fewer calls, which are most of a small model's time. Needs float32 rows in multiples of 8."""
+    """Fewer calls, which are most of a small model's time. Needs float32 rows."""
 
     def norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
         if weight is None:
@@ -130,7 +130,7 @@ class NativeLayers:
         run = native.kernels().run_sublayers
         array = (native.Sequence * len(sequences))(*sequences)
         states = states.clone()  # C adds in place, and the caller may keep these as hidden states
-        arguments = self._shape, self._layers, array, len(array), states.data_ptr(), len(states)
+        arguments = self._shape, self._layers, array, states.data_ptr(), len(states)
         step = 1 if len(states) > LONG_PASS_TOKENS else len(sublayers)
         for first in sublayers[::step]:
             check_interrupt()

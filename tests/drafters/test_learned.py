@@ -77,7 +77,7 @@ def test_a_file_fits_its_target_in_any_form_and_no_other(method, tmp_path):
     untrained(method, sl.load(source)).save(path)
     for options in {"backend": "transformers"}, {"dtype": "bfloat16"}, {"quantize": "int8"}:
         target = sl.load(source, **options)
-        drafter = sl.make_drafter(method, target, weights=path)
+        drafter = sl.make_drafter(method, target, weights=path, min_probability=0)
         assert sl.generate(target, PROMPT, drafter=drafter, max_new_tokens=9).proposed
 
     tuned = noisy_copy(source, 0.15)  # as by LoRA, which leaves the embeddings alone

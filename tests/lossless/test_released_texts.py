@@ -3,6 +3,7 @@
 import pytest
 
 import specdec_lab as sl
+from specdec_lab.models.kernels.linear import Linear, quantize
 from tests.tiny import PROMPT, linear_costs, noisy_copy, tiny
 from tests.trained import NETWORKS, untrained
 
@@ -22,8 +23,17 @@ TEXTS = {
 }
 
 
+class ReleasedRounding(Linear):
+    """A head's q, and so its text, follows its rounding, which now depends on the processor."""
+
+    def _store(self, weight):
+        integers, scales = quantize(weight)
+        self.weight = integers * scales[:, None]
+
+
 @pytest.mark.parametrize("name", TEXTS)
-def test_a_seeded_text_on_the_cpu(name):
+def test_a_seeded_text_on_the_cpu(name, monkeypatch):
+    monkeypatch.setattr("specdec_lab.heads.runner.usable_kernels", lambda *_: [ReleasedRounding])
     source = tiny()
     target, draft = sl.load(source), sl.load(noisy_copy(source, 0.02))
     options = {"costs": linear_costs()} if name in ("adaptive", "auto") else {}

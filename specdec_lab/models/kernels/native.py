@@ -62,7 +62,7 @@ ARGUMENTS = {
     "gate": [c_void_p, c_void_p, c_int64, c_int64],
     "attend": [POINTER(Shape), POINTER(Sequence), c_int64, c_int64, c_void_p, c_void_p],
     "run_sublayers": [
-        *(POINTER(Shape), POINTER(Layer), POINTER(Sequence), c_int64),
+        *(POINTER(Shape), POINTER(Layer), POINTER(Sequence)),
         *(c_void_p, c_int64, c_int64, c_int64),
     ],
 }

@@ -59,15 +59,18 @@ def test_attention_over_a_random_tree(kv_heads, count, head_size, dtype):
     ids=str,
 )
 def test_one_call_for_all_layers_has_the_results_of_separate_kernels(kind, changes, quantize):
-    model = sl.load(
-        tiny(kind, initializer_range=0.1, **changes), dtype="bfloat16", quantize=quantize
-    )
+    source = tiny(kind, initializer_range=0.1, max_position_embeddings=256, **changes)
+    model = sl.load(source, dtype="bfloat16", quantize=quantize)
     assert model.native_layers
 
     def outputs():
-        text = (TEXT * 3)[:110]  # long enough for the MLP to take it in two parts
+        text = (TEXT * 9)[:150]  # long enough to be taken in two parts
         options = [{}, {"hidden_layers": (0, 1, 2), "last": 2}, {"skip": frozenset({(0, "mlp")})}]
         results = [model.forward(Request(model, model.new_cache(), text, **o)) for o in options]
+        caches = [model.new_cache() for _ in range(3)]
+        for cache in caches:
+            model.score([1], cache)
+        results += model.forward_batch([Request(model, cache, text[:50]) for cache in caches])
         return [(result.logits, result.hidden) for result in results]
 
     in_one_call = outputs()

@@ -113,7 +113,7 @@ INLINE Floats chunk_scores(const Floats *query, const Floats *keys, int64_t vect
     EACH_IN_CHUNK dots[i] = query[0] * keys[i * vectors];
     for (int64_t e = 1; e < vectors; e++) EACH_IN_CHUNK dots[i] += query[e] * keys[i * vectors + e];
     /* Each round halves the vectors, until lane i of the last holds the sum of `dots[i]`. */
-    UNROLLED for (int stride = 1; stride < LANES; stride *= 2) UNROLLED EACH(i, CHUNK / stride / 2) {
+    EACH_STRIDE UNROLLED EACH(i, CHUNK / stride / 2) {
         Floats own = choose(upper(stride), dots[2 * i + 1], dots[2 * i]);
         dots[i] = own + swapped(choose(upper(stride), dots[2 * i], dots[2 * i + 1]), stride);
     }

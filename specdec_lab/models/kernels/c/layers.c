@@ -37,7 +37,7 @@ void gate(const float *x, float *y, int64_t rows, int64_t width) {
     in_parallel(gate_rows, &gating, rows, divide_up(FLOATS_A_TASK, width));
 }
 
-enum { MLP_ROWS = 96 }; /* a long prefill takes the MLP in parts, whose activations stay in cache */
+enum { PART = 144 }; /* a long pass is taken in parts of this many tokens, which stay in cache */
 
 typedef struct {
     const float *attention_norm;
@@ -47,60 +47,64 @@ typedef struct {
     int64_t uses_rope;
 } Layer;
 
+/* Some adjacent tokens of a pass. */
 typedef struct {
     const Shape *shape;
-    const Layer *layers;
-    const Sequence *sequences;
-    int64_t sequence_count;
-    float *states; /* (tokens, hidden): the residual stream, for one sequence after another */
-    int64_t tokens;
+    const Sequence *sequences; /* of the whole pass, whose tokens come one sequence after another */
+    int64_t first, tokens;
+    float *states; /* (tokens, hidden): the residual stream */
     float *narrow; /* scratch: for the wider of the hidden size and attention's output */
-    float *wide;   /* scratch: for the qkv of every token, or the MLP of MLP_ROWS tokens */
-} Pass;
+    float *wide;   /* scratch: for qkv, or the MLP */
+} Part;
 
 static void add(float *restrict states, const float *restrict change, int64_t count) {
     EACH(i, count) states[i] += change[i];
 }
 
-static void add_attention(const Pass *pass, int64_t index) {
-    const Shape *shape = pass->shape;
-    const Layer *layer = pass->layers + index;
+/* The tokens of a sequence from its `first` on, and at most `limit` of them. */
+static Sequence piece_of(Sequence sequence, int64_t first, int64_t limit, int64_t head_size) {
+    sequence.paths += first * sequence.path_columns;
+    sequence.cos += first * head_size;
+    sequence.sin += first * head_size;
+    sequence.start += first;
+    sequence.tokens = smaller(limit, sequence.tokens - first);
+    return sequence;
+}
+
+static void add_attention(const Part *part, const Layer *layer, int64_t index) {
+    const Shape *shape = part->shape;
     int64_t hidden = layer->qkv->inputs;
     int64_t size = shape->head_size;
     int64_t qkv_width = all_outputs(layer->qkv);
-    float *qkv = pass->wide;
+    float *qkv = part->wide;
 
-    norm(pass->states, layer->attention_norm, pass->narrow, pass->tokens, hidden, shape->eps);
-    multiply(layer->qkv, pass->narrow, qkv, pass->tokens);
-    if (layer->head_norms) EACH(token, pass->tokens) EACH(head, shape->heads + shape->kv_heads) {
+    norm(part->states, layer->attention_norm, part->narrow, part->tokens, hidden, shape->eps);
+    multiply(layer->qkv, part->narrow, qkv, part->tokens);
+    if (layer->head_norms) EACH(token, part->tokens) EACH(head, shape->heads + shape->kv_heads) {
         float *x = qkv + token * qkv_width + head * size;
         norm(x, layer->head_norms + head * size, x, 1, size, shape->eps);
     }
-    int64_t token = 0;
-    EACH(i, pass->sequence_count) {
-        attend(shape, pass->sequences + i, index, layer->uses_rope,
-               qkv + token * qkv_width, pass->narrow + token * layer->out->inputs);
-        token += pass->sequences[i].tokens;
+    const Sequence *sequence = part->sequences;
+    int64_t skipped = part->first;
+    while (skipped >= sequence->tokens) skipped -= sequence++->tokens;
+    for (int64_t token = 0; token < part->tokens; sequence++, skipped = 0) {
+        Sequence piece = piece_of(*sequence, skipped, part->tokens - token, size);
+        attend(shape, &piece, index, layer->uses_rope,
+               qkv + token * qkv_width, part->narrow + token * layer->out->inputs);
+        token += piece.tokens;
     }
-    multiply(layer->out, pass->narrow, pass->wide, pass->tokens);
-    add(pass->states, pass->wide, pass->tokens * hidden);
+    multiply(layer->out, part->narrow, part->wide, part->tokens);
+    add(part->states, part->wide, part->tokens * hidden);
 }
 
-static void add_mlp(const Pass *pass, int64_t index) {
-    const Layer *layer = pass->layers + index;
+static void add_mlp(const Part *part, const Layer *layer) {
     int64_t hidden = layer->gate_up->inputs;
-    int64_t parts = divide_up(pass->tokens, MLP_ROWS);
-    EACH(part, parts) {
-        int64_t top = part * pass->tokens / parts;
-        int64_t rows = (part + 1) * pass->tokens / parts - top;
-        float *states = pass->states + top * hidden;
-        float *gated = pass->wide + rows * layer->gate_up->outputs;
-        norm(states, layer->mlp_norm, pass->narrow, rows, hidden, pass->shape->eps);
-        multiply(layer->gate_up, pass->narrow, pass->wide, rows);
-        gate(pass->wide, gated, rows, layer->down->inputs);
-        multiply(layer->down, gated, pass->narrow, rows);
-        add(states, pass->narrow, rows * hidden);
-    }
+    float *gated = part->wide + part->tokens * layer->gate_up->outputs;
+    norm(part->states, layer->mlp_norm, part->narrow, part->tokens, hidden, part->shape->eps);
+    multiply(layer->gate_up, part->narrow, part->wide, part->tokens);
+    gate(part->wide, gated, part->tokens, layer->down->inputs);
+    multiply(layer->down, gated, part->narrow, part->tokens);
+    add(part->states, part->narrow, part->tokens * hidden);
 }
 
 INLINE int64_t wider(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -108,18 +112,21 @@ INLINE int64_t wider(int64_t a, int64_t b) { return a > b ? a : b; }
 /* Add sublayers `first` to `end` to `states`, in place. Layer i's attention is sublayer 2i, and its
  * MLP is 2i + 1. Returns 0 if there is no memory for the activations. */
 EXPORT int64_t run_sublayers(const Shape *shape, const Layer *layers, const Sequence *sequences,
-                             int64_t sequence_count, float *states, int64_t tokens, int64_t first,
-                             int64_t end) {
-    int64_t narrow = tokens * wider(layers->qkv->inputs, layers->out->inputs);
-    int64_t for_attention = tokens * wider(layers->qkv->inputs, all_outputs(layers->qkv));
-    int64_t for_mlp = smaller(tokens, MLP_ROWS) * 3 * layers->down->inputs;
-    float *scratch = malloc((narrow + wider(for_attention, for_mlp)) * sizeof(float));
+                             float *states, int64_t tokens, int64_t first, int64_t end) {
+    int64_t hidden = layers->qkv->inputs;
+    int64_t rows = smaller(tokens, PART);
+    int64_t narrow = rows * wider(hidden, layers->out->inputs);
+    int64_t wide = rows * wider(wider(hidden, all_outputs(layers->qkv)), 3 * layers->down->inputs);
+    float *scratch = malloc((narrow + wide) * sizeof(float));
     if (!scratch) return 0;
-    float *wide = scratch + narrow;
-    Pass pass = {shape, layers, sequences, sequence_count, states, tokens, scratch, wide};
-    for (int64_t sublayer = first; sublayer < end; sublayer++) {
-        if (sublayer % 2) add_mlp(&pass, sublayer / 2);
-        else add_attention(&pass, sublayer / 2);
+    int64_t parts = divide_up(tokens, PART);
+    for (int64_t sublayer = first; sublayer < end; sublayer++) EACH(index, parts) {
+        int64_t top = index * tokens / parts;
+        int64_t count = (index + 1) * tokens / parts - top;
+        float *own_states = states + top * hidden;
+        Part part = {shape, sequences, top, count, own_states, scratch, scratch + narrow};
+        if (sublayer % 2) add_mlp(&part, layers + sublayer / 2);
+        else add_attention(&part, layers + sublayer / 2, sublayer / 2);
     }
     free(scratch);
     return 1;

@@ -6,8 +6,8 @@
  */
 #include "panels.h"
 
-enum { BATCH = 8 * TILE }; /* rows that share one reading of the weights from memory */
-enum { PREFETCH_BYTES = 2048 };
+enum { BATCH = 72 }; /* rows that share one reading of the weights from memory */
+enum { PREFETCH_BYTES = 6144 };
 enum { SMALLEST_TASK_BYTES = 32768 };
 
 #define LARGEST_INT16 32639.f /* for INT16 it bounds a block's L2 norm: see `quantize.c` */
@@ -61,7 +61,8 @@ INLINE void round_block(Format format, const float *x, int64_t left, int32_t *wo
         float scale = row_scale(format, block);
         float inverse = 1 / scale;
         EACH(i, count / LANES) steps[i] = nearest_int(block[i] * inverse);
-        trailer = (Trailer){is_quantized(format) ? scale / MIXED : scale, first_sums(format, steps)};
+        trailer.scale = is_quantized(format) ? scale / MIXED : scale;
+        trailer.first_sums = first_sums(format, steps);
     }
 
     int8_t bytes[LONGEST_BLOCK];
@@ -143,7 +144,7 @@ INLINE void multiply_tile(Format format, int rows, Tile tile) {
         UNROLLED EACH(sweep, sweeps(format)) {
             _Pragma("GCC unroll 1") EACH(word, words) {
                 EACH(line, divide_up(2 * sizeof(Ints), 64 * sweeps(format)))
-                    __builtin_prefetch(ahead + 64 * line, 0, 2);
+                    __builtin_prefetch(ahead + 64 * line);
                 ahead += word_stride;
                 const Ints *stored = tile.weights + 1 + 2 * word;
                 Ints weights[2];
@@ -152,7 +153,7 @@ INLINE void multiply_tile(Format format, int rows, Tile tile) {
                                                ROW(row)[word * sweeps(format) + sweep]);
             }
         }
-        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead);
         UnsignedInts pairs = (UnsignedInts)tile.weights[0];
         Floats scales[2] = {(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000)};
         EACH_SUM tile.totals[row][half] +=
@@ -187,7 +188,8 @@ INLINE void multiply_panel(Format format, const Product *product, int64_t panel)
         };
         /* Sums stay in registers only if the compiler knows how many rows there are. */
 #define IF_ROWS(n) if (n <= TILE && rows == n) multiply_tile(format, n <= TILE ? n : 1, tile);
-        IF_ROWS(1) IF_ROWS(2) IF_ROWS(3) IF_ROWS(4) IF_ROWS(5) IF_ROWS(6) IF_ROWS(7) IF_ROWS(8)
+        IF_ROWS(1) IF_ROWS(2) IF_ROWS(3) IF_ROWS(4) IF_ROWS(5) IF_ROWS(6)
+        IF_ROWS(7) IF_ROWS(8) IF_ROWS(9) IF_ROWS(10) IF_ROWS(11) IF_ROWS(12)
         EACH(row, rows) {
             float *y = product->y + (top + row) * product->y_width + output;
             if (outputs == PANEL) memcpy(y, totals[row], sizeof totals[row]);

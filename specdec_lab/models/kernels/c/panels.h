@@ -49,7 +49,7 @@ INLINE int64_t panel_bytes(Format format, int64_t inputs) {
  * weights and the inputs both go through a Hadamard transform before they are rounded. That spreads
  * an outlier over MIXED places, and changes a dot product only by a factor of MIXED. */
 INLINE void mix(Floats *block, int count) {
-    UNROLLED for (int stride = 1; stride < LANES; stride *= 2) EACH(i, count / LANES)
+    EACH_STRIDE EACH(i, count / LANES)
         block[i] = swapped(block[i], stride) + choose(upper(stride), -block[i], block[i]);
     UNROLLED for (int stride = 1; stride < MIXED / LANES; stride *= 2) EACH(i, count / LANES) {
         if (i & stride) continue;

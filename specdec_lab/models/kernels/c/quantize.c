@@ -65,7 +65,7 @@ INLINE Floats block_scale(Format format, const Floats *weights) {
     return nearest_bf16(scale);
 }
 
-/* Where a word keeps its input `i`, in bits. In two sweeps, `multiply.c` takes the low halves first. */
+/* Where a word keeps its input `i`, in bits. The first of two sweeps takes the low halves. */
 INLINE int shift_of(Format format, int i) {
     int bits = 32 / word_inputs(format);
     int each_sweep = word_inputs(format) / sweeps(format);

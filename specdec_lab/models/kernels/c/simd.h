@@ -11,7 +11,7 @@
 enum { LANES = 4, TILE = 8 };
 #elif defined(__AVX512BW__)
 #include <immintrin.h>
-enum { LANES = 16, TILE = 8 };
+enum { LANES = 16, TILE = 12 };
 #else
 #include <immintrin.h>
 enum { LANES = 8, TILE = 6 };
@@ -115,12 +115,13 @@ INLINE Floats swapped(Floats x, int stride) {
     UNROLLED EACH(lane, LANES) partners[lane] = x[lane ^ stride];
     return partners;
 }
+#define EACH_STRIDE UNROLLED for (int stride = 1; stride < LANES; stride *= 2)
 INLINE float sum_of_lanes(Floats x) {
-    UNROLLED for (int stride = 1; stride < LANES; stride *= 2) x += swapped(x, stride);
+    EACH_STRIDE x += swapped(x, stride);
     return x[0];
 }
 INLINE float largest_lane(Floats x) {
-    UNROLLED for (int stride = 1; stride < LANES; stride *= 2) x = larger(x, swapped(x, stride));
+    EACH_STRIDE x = larger(x, swapped(x, stride));
     return x[0];
 }
 

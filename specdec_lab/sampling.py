@@ -122,10 +122,10 @@ def penalise(logits: Tensor, history: Sequence[int], penalty: float) -> Tensor:
 
 
 def keep_top_k(logits: Tensor, k: int) -> Tensor:
-    """Rule out every token that scores under the k-th best."""
-    if not 0 < k < len(logits):
+    """Rule out every token that scores under the k-th best in `logits` (..., vocab)."""
+    if not 0 < k < logits.shape[-1]:
         return logits
-    return logits.masked_fill(logits < logits.topk(k).values[-1], -torch.inf)
+    return logits.masked_fill(logits < logits.topk(k).values[..., -1:], -torch.inf)
 
 
 def keep_top_p(probs: Tensor, mass: float) -> Tensor:

@@ -83,10 +83,10 @@ def accepts(node: Node, p: Tensor, sampler: Sampler) -> bool:
 
 
 def residual(p: Tensor, q: Tensor) -> Tensor:
-    """The distribution (vocab,) to draw from after a rejection: max(0, p - q), normalised."""
+    """The distribution (..., vocab) to draw from after a rejection: max(0, p - q), normalised."""
     unnormalised = (p - q).clamp(min=0)
-    total = unnormalised.sum()
-    return unnormalised / total if total > 0 else p  # only rounding can reject when p equals q
+    total = unnormalised.sum(-1, keepdim=True)
+    return torch.where(total > 0, unnormalised / total, p)  # only rounding rejects when p equals q
 
 
 def acceptance(target_logits: Tensor, draft_logits: Tensor, temperature: float) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specdec_lab.draft import Context, Tokens
 from specdec_lab.models.device import UNIT, cumulative, upload
+from specdec_lab.sampling import keep_top_k
 
 # The temperatures that float32 can safely divide by.
 MIN_TEMPERATURE = 1e-30
@@ -44,23 +45,9 @@ def choose(probs: Tensor, context: Context) -> Tensor:
     return context.sampler.uniforms(len(probs), probs.device).draw(probs)
 
 
-def residual(p: Tensor, q: Tensor) -> Tensor:
-    """max(0, p - q), normalised at each position. All three are (positions, vocab)."""
-    unnormalised = (p - q).clamp(min=0)
-    total = unnormalised.sum(-1, keepdim=True)
-    return torch.where(total > 0, unnormalised / total, p)  # only rounding rejects when p equals q
-
-
 def probability(probs: Tensor, tokens: Tensor) -> Tensor:
     """`probs[i, tokens[i]]` at each position i: (positions,) from (positions, vocab)."""
     return probs.gather(1, tokens[:, None])[:, 0]
-
-
-def keep_top_k(logits: Tensor, k: int) -> Tensor:
-    if not 0 < k < logits.shape[-1]:
-        return logits
-    kth_largest = logits.topk(k).values[:, -1:]
-    return logits.masked_fill(logits < kth_largest, -torch.inf)
 
 
 def keep_top_p(probs: Tensor, mass: float) -> Tensor:

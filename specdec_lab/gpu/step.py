@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from specdec_lab.draft import Context
-from specdec_lab.gpu.sampling import choose, distributions, probability, residual
+from specdec_lab.gpu.sampling import choose, distributions, probability
 from specdec_lab.models.base import Work
 from specdec_lab.models.device import Uniforms
+from specdec_lab.verify import residual
 
 
 def draft_chain(

@@ -9,10 +9,10 @@ from torch import Tensor
 from specdec_lab.draft import Context, Draft
 from specdec_lab.gpu import step
 from specdec_lab.gpu.outcome import CandidateNodes, read_outcome
-from specdec_lab.gpu.sampling import choose, distributions, probability, residual
+from specdec_lab.gpu.sampling import choose, distributions, probability
 from specdec_lab.models.base import Output
 from specdec_lab.models.device import Uniforms, select_rows, upload
-from specdec_lab.verify import Outcome
+from specdec_lab.verify import Outcome, residual
 
 # Tree verification and block verification on the device. `step.py` verifies plain chains. Row 0 of
 # `p` is the root's, and row i + 1 is node i's. Each rule returns the row of the last node that it

@@ -113,12 +113,6 @@ def literal(text: str) -> str:
     return drawable(text).replace("$", r"\$")
 
 
-def clipped(text: str, max_length: int) -> str:
-    """A token's label, in at most `max_length` characters. A blank token shows as "_"."""
-    label = drawable(text).strip() or "_"
-    return label if len(label) <= max_length else f"{label[: max_length - 1]}…"
-
-
 def drawable(text: str) -> str:
     """`text` on one line, with "?" for each character that the font may lack."""
     one_line = text.replace("\n", "↵").replace("\t", " ")

@@ -124,7 +124,7 @@ def test_the_wheel_has_the_lessons_and_their_data(tmp_path):
 from specdec_lab import __main__ as cli
 from specdec_lab.course import viz
 cli.main(["init", "c"])
-viz.method_chart()
+viz.recorded_benchmark("methods-1.7b", ["auto"])
 print(cli)
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -90,5 +90,5 @@ from specdec_lab.course.viz.when_it_pays import (
     intensity_stepper,
     launch_stepper,
 )
-from specdec_lab.course.viz.your_model import deployment_stepper, method_chart, methods_explorer
+from specdec_lab.course.viz.your_model import deployment_stepper
 from specdec_lab.tools.plotting import bars, lines

@@ -96,9 +96,3 @@ def test_the_setup_report_marks_the_chosen_profile(capsys):
     output = capsys.readouterr().out
     assert "| small *" in output
     assert "| default *" not in output
-
-
-def test_the_method_chart_names_its_measures():
-    assert viz.method_chart(measure="acceptance length")._repr_png_()
-    with pytest.raises(ValueError, match="Choose from: .*acceptance length"):
-        viz.method_chart(measure="tokens")

@@ -82,7 +82,6 @@ EXPLORERS = {
     "adaptive": viz.adaptive_explorer,
     "tree": lambda: viz.tree_explorer(*toy_pair(), "the cat sat"),
     "heads": lambda: viz.heads_explorer(toy_pair()[0]),
-    "methods": viz.methods_explorer,
     "calculator, lesson 13": lambda: viz.calculator(alpha=0.63, target=1.711, batch=3),
     "load": viz.load_explorer,
     "fast path": viz.fast_path_explorer,

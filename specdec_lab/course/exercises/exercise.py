@@ -49,13 +49,8 @@ class Exercise:
         for case, result in zip(self.cases, results, strict=True):
             expected = self.observe(self.solution, *case)
             if not self._is_close(result, expected):
-                lines = [
-                    f"✗ {name}: {self._hint(results)}",
-                    f"  input: {format_value(case)}",
-                    f"  expected {self.result_label}: {format_value(expected)}",
-                    f"  your {self.result_label}: {format_value(result)}",
-                ]
-                return Report("failed", "\n".join(lines))
+                mistake = Mistake(self._hint(results), self.result_label, expected, result)
+                return mistake.report(name, format_value(case))
         return Report("passed", f"✓ {name}: right on all {len(self.cases)} cases.")
 
     def _hint(self, results: list[Any]) -> str:
@@ -103,6 +98,15 @@ class Mistake(Exception):
     expected: Any
     found: Any
 
+    def report(self, name: str, inputs: str) -> Report:
+        lines = [
+            f"✗ {name}: {self.hint}",
+            f"  input: {inputs}",
+            f"  expected {self.label}: {format_value(self.expected)}",
+            f"  your {self.label}: {format_value(self.found)}",
+        ]
+        return Report("failed", "\n".join(lines))
+
 
 @dataclass(frozen=True)
 class Inspection:
@@ -122,13 +126,7 @@ class Inspection:
             except NotImplementedError:
                 return Report("not attempted yet", f"{name}: not attempted yet.")
             except Mistake as mistake:
-                lines = [
-                    f"✗ {name}: {mistake.hint}",
-                    f"  input: {inputs}",
-                    f"  expected {mistake.label}: {format_value(mistake.expected)}",
-                    f"  your {mistake.label}: {format_value(mistake.found)}",
-                ]
-                return Report("failed", "\n".join(lines))
+                return mistake.report(name, inputs)
             except Exception as error:
                 advice = CROP_ADVICE if "`crop` with a positive" in str(error) else ""
                 return Report("failed", f"✗ {name} raised {error!r}{advice}\n  input: {inputs}")

@@ -30,7 +30,14 @@ from specdec_lab.utils.files import DATA
 
 NEW_TOKENS = 48
 TASKS = 9  # the course's prompts take turns by task, so the first nine cover them all
-BATCH_TOKENS = {1: 20, 2: 14, 4: 10, 8: 8}  # a batch size -> the tokens timed for each request
+BATCH_TOKENS = {
+    1: 20,
+    2: 14,
+    4: 10,
+    8: 8,
+    16: 8,
+    32: 6,
+}  # a size -> each request's tokens
 BATCH_REPEATS = 6
 OPENINGS = [  # short, so that reading a whole batch of them is quick
     "The water cycle is",
@@ -134,6 +141,7 @@ def record_batches(draft: sl.Model) -> None:
         "plain": None,
         "K = 3": sl.ModelDrafter(draft, 3),
         "adaptive": sl.make_drafter("adaptive", target, drafts=[draft]),
+        "auto": sl.make_drafter("auto", target, drafts=[draft]),
     }
     rows = []
     for repeat in range(BATCH_REPEATS):

@@ -16,6 +16,9 @@ from specdec_lab.trace import Pass
 CONTEXT = 32  # tokens in the cache while a pass is timed
 MEMORY_BOUND_COST = 1.5  # a pass counts as memory-bound while it costs under this many plain ones
 MOST_TOKENS_TIMED = 256
+# To start or resume, a draft must prefill the text while a whole batch waits. The costs leave that
+# out. So in a batch, drafting starts only if it is expected to gain this many tokens a pass.
+MIN_GAIN_TO_START = 0.3
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ PRIOR_FACTORS = np.array([1.0, 1.0, 0.0, 0.0])  # of those parts
 PRIOR_SPREADS = np.array([0.5, 0.5, 0.1, 0.02])  # standard deviations
 TIMING_NOISE = 0.1  # the same for a pass's time, as a share of it
 ATTENTION_UNIT = 1000  # cached tokens
+SIMILAR_LENGTH = 64  # a batch's texts that differ by less can share their costs
 DECAY_PER_PASS = 0.97
 # Passes of one size cannot tell a slow machine from dear tokens. So when a plain pass's time has
 # become this uncertain, as a share of it, the next pass is a plain one.
@@ -128,13 +132,18 @@ class CurrentCosts:
         self._products = np.zeros((4, 5))  # the normal equations, with their right side
         self._draft_factor = 1.0
         self._wants_plain_pass = False
+        self._known: dict[tuple[int, int], Costs] = {}  # until the next pass
 
     def for_step(self, context: Context) -> Costs:
         """It depends on earlier passes alone, and so not on the draft that it will size."""
         context.load.timers.add(self.record)
-        sequences = context.load.sequences
+        alike = context.load.sequences, len(context.tokens) // SIMILAR_LENGTH * SIMILAR_LENGTH
+        costs = self._known[alike] = self._known.get(alike) or self._costs(*alike)
+        return costs
+
+    def _costs(self, sequences: int, cached: int) -> Costs:
         passes = {
-            width: self._expected(self._parts(sequences * width, len(context.tokens)))
+            width: self._expected(self._parts(sequences * width, cached))
             for width in self._measured.target_seconds
         }
         if self._wants_plain_pass:
@@ -142,6 +151,7 @@ class CurrentCosts:
         return Costs(self._draft_factor * self._draft_seconds(sequences), passes)
 
     def record(self, model: Model, cached: float, timed: Pass) -> None:
+        self._known = {}
         if model is self._target:
             self._fit(self._parts(timed.tokens, cached), timed.seconds)
             plain = self._parts(timed.batch, cached)

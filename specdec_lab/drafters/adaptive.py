@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from specdec_lab.costs import (
+    MIN_GAIN_TO_START,
     Costs,
     CurrentCosts,
     costs_for_step,
@@ -25,10 +26,7 @@ PRIOR_WEIGHT = 1.0
 DECAY_PER_TEST = 0.93
 DECAY_PER_PLAIN_STEP = 0.98  # so that alpha returns to the prior, and drafting is tried again
 
-# To start or resume, the draft must prefill the text while a whole batch waits. The costs leave
-# that out. So in a batch, drafting starts only for a predicted gain above both of these.
-MIN_GAIN_PER_C = 1.25  # times c, since an expensive draft has an expensive prefill
-MIN_GAIN = 0.2  # the costs were timed on one sequence, and are rough for a batch
+MIN_GAIN_PER_C = 1.25  # as MIN_GAIN_TO_START, but times c: a dear draft has a dear prefill
 
 
 class AdaptiveDrafter(ModelDrafter):
@@ -83,7 +81,7 @@ class AdaptiveDrafter(ModelDrafter):
         if batch_size == 1 or already_drafting:
             return k
         gain = speedup(alpha, k, costs.c, costs.verify_cost(k)) - 1
-        return k if gain >= max(MIN_GAIN_PER_C * costs.c, MIN_GAIN) else 0
+        return k if gain >= max(MIN_GAIN_PER_C * costs.c, MIN_GAIN_TO_START) else 0
 
     def observe(self, draft: Draft, path: list[int], output: Output) -> None:
         rejected = len(path) < len(draft.nodes)

@@ -19,6 +19,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from specdec_lab.costs import (
+    MIN_GAIN_TO_START,
     AcceptanceCalibrator,
     CostModel,
     Costs,
@@ -118,6 +119,7 @@ class AutoDrafter(Drafter):
         if self._runner:
             self._runner.begin_step(context.tokens)
         self._draft_candidates = {}
+        self._in_a_batch = context.load.sequences > 1
         self._cost_model.update(costs_for_step(self.costs, self.current_costs, context))
         tree = DraftTree(thresholds=self._cost_model.draft_token_costs())  # rule 1
         max_depth = min(self.k, context.remaining_tokens)
@@ -174,7 +176,10 @@ class AutoDrafter(Drafter):
             if fits and runner.can_run(self._without_forced_end(leaf.path)):
                 gain = leaf.probability * GAIN_PER_EXPANSION * self._hit_rate_calibrator.factor
                 gains[leaf.path] = gain - tree.threshold_for(leaf.probability)
-        if max(gains.values(), default=0) <= self._cost_model.draft_pass_cost():
+        cost = self._cost_model.draft_pass_cost()
+        if self._in_a_batch and len(runner.cache) < len(runner.text) - 2 * DEPTH:
+            cost += MIN_GAIN_TO_START * GAIN_PER_EXPANSION
+        if max(gains.values(), default=0) <= cost:
             return []
         return [path for path, gain in gains.items() if gain > 0]
 

@@ -1,5 +1,6 @@
 """What a pass costs on the CPU kernels, and without them: `python -m scripts.measure_kernels`."""
 
+from itertools import product
 from statistics import median
 from time import perf_counter
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from specdec_lab.tools.profiles import LARGEST, MIDDLE, SMALLEST
 from specdec_lab.tools.tables import markdown_table
 
 WIDTHS = [1, 2, 4, 6, 8, 12, 16, 24]
+PROMPT_LENGTHS = [100, 750]
 REPEATS = 5
 DRAFT_REPEATS = 200
 
@@ -25,6 +27,20 @@ def print_passes(models: dict[str, sl.Model]) -> None:
         for name, seconds in zip(models, timings, strict=True)
     ]
     print(markdown_table(["ms, by tokens in the pass", *map(str, WIDTHS)], rows), end="\n\n")
+
+
+def print_prefills(models: dict[str, sl.Model]) -> None:
+    """Each model's speed over the first one's, as the median of ratios of adjacent timings."""
+    rows = []
+    for length in PROMPT_LENGTHS:
+        seconds = np.zeros((REPEATS, len(models)))
+        for repeat, (index, model) in product(range(REPEATS), enumerate(models.values())):
+            began = perf_counter()
+            model.score(list(range(length)), last=1)
+            seconds[repeat, index] = perf_counter() - began
+        ratios = np.median(seconds[:, :1] / seconds, axis=0)
+        rows.append([length, *(f"{ratio:.2f}x" for ratio in ratios)])
+    print(markdown_table(["prefill of", *models], rows), end="\n\n")
 
 
 def print_draft_step(quantize: str) -> None:
@@ -52,12 +68,13 @@ def print_draft_step(quantize: str) -> None:
 
 def main() -> None:
     formats = {"bfloat16": None, "int8": "int8", "int4": "int4"}
-    print_passes(
-        {
-            f"1.7B, {name}": sl.load(LARGEST, device="cpu", quantize=quantize)
-            for name, quantize in formats.items()
-        }
-    )
+    targets = {
+        f"1.7B, {name}": sl.load(LARGEST, device="cpu", quantize=quantize)
+        for name, quantize in formats.items()
+    }
+    print_passes(targets)
+    print_prefills(targets)
+    targets.clear()
     with patch.object(native, "library", lambda: None):
         without_kernels = sl.load(MIDDLE, device="cpu")
     with_kernels = sl.load(MIDDLE, device="cpu")

@@ -20,25 +20,39 @@ from specdec_lab.utils.files import require_new_file, write_atomically
 
 WINDOW = 512  # tokens; only the second half of each window counts
 WINDOWS = 6
+SCORED = WINDOW // 2 - 1
 BASE_HEADER_BYTES = 20  # what comes before the ids in llama.cpp's file
 HEADER = ["weights", "against", "GB", "perplexity", "KL divergence", "top-1 agreement"]
 
 
+def survey_text(model: sl.Model) -> str:
+    return "\n\n".join(model.decode(each.prompt + each.answer) for each in load_survey())
+
+
+def windows_of(ids: list[int]) -> Tensor:
+    return torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+
+
+def divergences(ours: Tensor, reference: Tensor) -> Tensor:
+    """The KL divergence (tokens,) between log probabilities (tokens, vocab)."""
+    return (reference.exp() * (reference - ours)).sum(-1)
+
+
 def log_probs(model: sl.Model, windows: Tensor) -> Tensor:
     """(scored tokens, vocab), for `windows` (WINDOWS, WINDOW)."""
-    logits = [model.score(window[:-1].tolist(), last=WINDOW // 2 - 1) for window in windows]
+    logits = [model.score(window[:-1].tolist(), last=SCORED) for window in windows]
     return torch.cat(logits).log_softmax(-1)
 
 
 def compare(ours: Tensor, reference: Tensor, next_tokens: Tensor) -> list[str]:
     """Perplexity, and the mean KL divergence and top-1 agreement with their standard errors."""
     perplexity = (-ours.gather(1, next_tokens[:, None]).mean()).exp()
-    divergences = (reference.exp() * (reference - ours)).sum(-1)
+    by_token = divergences(ours, reference)
     agreements = (ours.argmax(-1) == reference.argmax(-1)).float()
     root_count = len(ours) ** 0.5
     return [
         f"{perplexity:.3f}",
-        f"{divergences.mean():.3g} ± {divergences.std() / root_count:.1g}",
+        f"{by_token.mean():.3g} ± {by_token.std() / root_count:.1g}",
         f"{agreements.mean():.1%} ± {agreements.std() / root_count:.1%}",
     ]
 
@@ -50,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
 
     target = sl.load(LARGEST, device="cpu", dtype="bfloat16")
-    text = "\n\n".join(target.decode(each.prompt + each.answer) for each in load_survey())
+    text = survey_text(target)
     if args.text:
         require_new_file(args.text, option="--text")
         write_atomically(args.text, text)
@@ -60,7 +74,7 @@ def main() -> None:
         ids = np.fromfile(
             args.tokens, np.int32, WINDOWS * WINDOW, offset=BASE_HEADER_BYTES
         ).tolist()
-    windows = torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+    windows = windows_of(ids)
     next_tokens = windows[:, WINDOW // 2 + 1 :].flatten()
     unquantised = log_probs(target, windows)
 

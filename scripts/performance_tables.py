@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from scripts.peers import recording as peers
 from specdec_lab.course.viz.reports import MIN_RUNS, load_benchmark
 from specdec_lab.tools.bench.metrics import BASELINE, Row, by_task, decoder_names, figures, speedup
 from specdec_lab.utils.files import write_atomically
@@ -10,6 +11,7 @@ from specdec_lab.utils.files import write_atomically
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 # A comment names the recording, and its table follows.
 TABLE = re.compile(r"<!-- (\S+) -->\n(\n(\|.*\n)+)?")
+PEERS = {"peers": peers.race_table, "peer-settings": peers.settings_table}
 BY_TASK = ("batches-1.7b", "quantized-1.7b")  # their tasks are batch sizes, and formats
 
 
@@ -18,6 +20,11 @@ def with_tables(page: str) -> str:
 
 
 def table(recording: str) -> str:
+    header, *lines = PEERS[recording]() if recording in PEERS else _cells(recording)
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def _cells(recording: str) -> list[list[str]]:
     rows = load_benchmark(recording).rows
     names = [name for name in decoder_names(rows) if name != BASELINE]
     if recording in BY_TASK:
@@ -32,7 +39,7 @@ def table(recording: str) -> str:
             [name, _length(rows, name), _ratio(rows, name, False), _ratio(rows, name, True)]
             for name in names
         ]
-    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+    return [header, *lines]
 
 
 def _plain_speed(rows: list[Row]) -> str:

@@ -58,7 +58,7 @@ def test_the_performance_tables_are_the_recordings():
 
 def test_the_readmes_headline_is_in_those_tables():
     headline = re.search(r"\*\*([\d.]+x)\*\*", read(ROOT / "README.md"))[1]
-    assert re.search(rf"(?m)^\| auto \|.*\| {headline} \S+ \|$", read(PAGE))
+    assert re.search(rf"(?m)^\| bfloat16 \|.*\| {headline} \S+ \|[^|]+\|$", read(PAGE))
 
 
 def anchors(path):

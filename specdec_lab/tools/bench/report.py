@@ -29,9 +29,9 @@ def summary(rows: Sequence[metrics.Row], greedy: bool = True) -> str:
         decoder = metrics.figures(rows, name)
         cells[name] = {
             "tokens/s": format_number(decoder.tokens_per_second),
-            "speed-up": _format_ratio(decoder.speedup),
+            "speed-up": format_ratio(decoder.speedup),
             "tokens/s after prefill": format_number(decoder.tokens_per_second_after_prefill),
-            "speed-up after prefill": _format_ratio(decoder.speedup_after_prefill),
+            "speed-up after prefill": format_ratio(decoder.speedup_after_prefill),
             "acceptance length": format_number(decoder.tokens_per_pass),
             "acceptance rate": format_number(decoder.acceptance, ".0%"),
             "same as plain": f"{decoder.identical} of {decoder.prompts}" if greedy else "-",
@@ -72,9 +72,9 @@ def against(rows: Sequence[metrics.Row], over: str) -> str:
     for name in metrics.decoder_names(rows):
         ratios = metrics.comparison(rows, name, over)
         cells[name] = {
-            "speed-up": _format_ratio(ratios.speedup),
-            "after prefill": _format_ratio(ratios.speedup_after_prefill),
-            "acceptance length": _format_ratio(ratios.tokens_per_pass),
+            "speed-up": format_ratio(ratios.speedup),
+            "after prefill": format_ratio(ratios.speedup_after_prefill),
+            "acceptance length": format_ratio(ratios.tokens_per_pass),
         }
     return table(f"over {over}", cells)
 
@@ -92,7 +92,7 @@ def against_peers(rows: Sequence[metrics.Row]) -> list[str]:
         if peer_names := [name for name in names if name.startswith(peer)]:
             peer_best = max(peer_names, key=rate)
             ratio = metrics.speedup(rows, our_best, peer_best)
-            lines.append(f"{our_best} against {peer_best}, end to end: {_format_ratio(ratio)}")
+            lines.append(f"{our_best} against {peer_best}, end to end: {format_ratio(ratio)}")
     return lines
 
 
@@ -107,7 +107,7 @@ def format_number(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def _format_ratio(ratio: metrics.Ratio | None) -> str:
+def format_ratio(ratio: metrics.Ratio | None) -> str:
     if ratio is None:
         return "-"
     interval = "" if ratio.low == ratio.high else f" ({ratio.low:.2f}-{ratio.high:.2f})"

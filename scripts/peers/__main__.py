@@ -20,7 +20,7 @@ from scripts.peers import programs, recording
 from scripts.peers.programs import Setting, running
 from scripts.peers.search import BUILDS, NEW_TOKENS, Prompts, search, trial
 from specdec_lab.tools.bench.benchmark import encode_prompts, interleave, ours
-from specdec_lab.tools.bench.metrics import BASELINE
+from specdec_lab.tools.bench.metrics import BASELINE, Contender
 from specdec_lab.tools.profiles import LARGEST, SMALLEST, describe_machine
 from specdec_lab.tools.prompts import choose, read_prompts
 from specdec_lab.tools.tables import markdown_table
@@ -42,7 +42,8 @@ def race(
 ) -> list[dict[str, Any]]:
     auto = sl.make_drafter("auto", target, drafts=[draft])
     with running(peer.build, folder) as worker:
-        contenders = [ours(target, {BASELINE: None, "auto": auto}), partial(worker.answer, peer)]
+        contenders: list[Contender] = [ours(target, {BASELINE: None, "auto": auto})]
+        contenders.append(partial(worker.answer, peer))
         rows = list(interleave(contenders, prompts, NEW_TOKENS))
     if any(answers["auto"].tokens != answers[BASELINE].tokens for _, answers in rows):
         raise SystemExit("auto's text differs from plain decoding's.")

@@ -211,10 +211,14 @@ class CostModel:
         self._plain_pass_seconds = costs.target_seconds[1]
         self._recent_tokens = PRIOR_SPEEDUP * PRIOR_PASSES
         self._recent_seconds = self._plain_pass_seconds * PRIOR_PASSES
+        self._costs: Costs | None = None
         self.update(costs)
 
     def update(self, costs: Costs) -> None:
         """Take the next step's costs. In a larger batch, each draft token costs more."""
+        if costs == self._costs:
+            return
+        self._costs = costs
         # The recent steps would have been slower or faster in the same proportion.
         self._recent_seconds *= costs.target_seconds[1] / self._plain_pass_seconds
         self._plain_pass_seconds = costs.target_seconds[1]

@@ -54,6 +54,7 @@ JUMP_FORWARD_PROBABILITY = 0.95  # the bytes are forced, but the target may toke
 
 EXPECTED_HIT_RATE = 0.8  # how often a typical draft has the next token among its candidates
 GAIN_PER_EXPANSION = 0.6  # in tokens: under the hit rate, since new nodes displace others
+LONG_CATCH_UP = 32  # tokens; a draft that is further behind the text has to prefill
 LEAVES_PER_CPU_PASS = 3  # on a CPU each further leaf makes the draft pass slower
 LONGEST_COPY_PER_PASS = 3  # lookup's tokens that a draft pass scores along with a leaf
 
@@ -119,7 +120,6 @@ class AutoDrafter(Drafter):
         if self._runner:
             self._runner.begin_step(context.tokens)
         self._draft_candidates = {}
-        self._in_a_batch = context.load.sequences > 1
         self._cost_model.update(costs_for_step(self.costs, self.current_costs, context))
         tree = DraftTree(thresholds=self._cost_model.draft_token_costs())  # rule 1
         max_depth = min(self.k, context.remaining_tokens)
@@ -154,7 +154,7 @@ class AutoDrafter(Drafter):
             return {paths[0]: self._from_lookup(context, paths[0])}
         if runner := self._runner:
             have_logits = any(path in runner.logits for path in paths)
-            if not have_logits and (chosen := self._worth_a_draft_pass(runner, tree, leaves)):
+            if not have_logits and (chosen := self._worth_a_pass(context, runner, tree, leaves)):
                 self._draft_passes += 1
                 wanted = [path for leaf in chosen for path in self._paths_to_run(context, leaf)]
                 yield from runner.run(path for path in wanted if len(path) <= runner.max_depth)
@@ -162,8 +162,8 @@ class AutoDrafter(Drafter):
                 return {path: self._from_draft(context, runner, path) for path in scored}
         return {path: self._from_lookup(context, path) for path in paths}
 
-    def _worth_a_draft_pass(
-        self, runner: TreeDraftRunner, tree: DraftTree, leaves: list[TreeNode]
+    def _worth_a_pass(
+        self, context: Context, runner: TreeDraftRunner, tree: DraftTree, leaves: list[TreeNode]
     ) -> list[Tokens]:
         """Rule 2: the leaves to run, or none.
 
@@ -177,7 +177,7 @@ class AutoDrafter(Drafter):
                 gain = leaf.probability * GAIN_PER_EXPANSION * self._hit_rate_calibrator.factor
                 gains[leaf.path] = gain - tree.threshold_for(leaf.probability)
         cost = self._cost_model.draft_pass_cost()
-        if self._in_a_batch and len(runner.cache) < len(runner.text) - 2 * DEPTH:
+        if context.load.sequences > 1 and len(runner.text) - len(runner.cache) > LONG_CATCH_UP:
             cost += MIN_GAIN_TO_START * GAIN_PER_EXPANSION
         if max(gains.values(), default=0) <= cost:
             return []

@@ -30,10 +30,9 @@ from specdec_lab.utils.files import can_write, unique_name, write_atomically
 
 VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
-# Time limits that keep the command under ten minutes. A peer is a transformers baseline, and its
-# limit includes loading and compiling.
+# A peer is a transformers baseline, and its time limit includes loading and compiling.
 TEST_SECONDS = 150
-PEER_SECONDS = {timing.EAGER: 100, timing.COMPILED: 200}
+PEER_SECONDS = {timing.EAGER: 100, timing.COMPILED: 200, timing.SPECULATING: 100}
 PEER_BYTES = 23e9  # the free GPU memory needed to benchmark transformers beside our models
 
 

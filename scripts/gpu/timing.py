@@ -27,6 +27,7 @@ LARGEST_K = 7
 EAGLE_K = 5
 EAGER = "transformers, eager"
 COMPILED = "transformers, static cache and torch.compile"
+SPECULATING = "speculation on stock transformers"  # the next three
 ASSISTED = "transformers, assisted generation"
 REFERENCE_PLAIN = "reference.py, plain"
 REFERENCE_DRAFT = "reference.py, draft"
@@ -100,20 +101,25 @@ def time_peer(
 ) -> dict[str, Any] | None:
     """Time transformers in a new process, so that its GPU memory is freed. None after `seconds`."""
     with get_context("spawn").Pool(1) as process:
-        function = time_compiled if name == COMPILED else time_eager
-        job = process.apply_async(function, (target, draft, torch.device(device), dtype))
+        job = process.apply_async(PEERS[name], (target, draft, torch.device(device), dtype))
         job.wait(seconds)
         return job.get() if job.ready() else None
 
 
 def time_eager(
+    target_folder: Path, _: Path, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    target = Checkpoint(target_folder).module(device, dtype)
+    return _time_in_turns({EAGER: partial(_generate, target)}, warm_ups=1)
+
+
+def time_speculating(
     target_folder: Path, draft_folder: Path, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Any]:
     """Stock models, under transformers' `generate` and under the loop that the lessons build."""
     target = Checkpoint(target_folder).module(device, dtype)
     draft = Checkpoint(draft_folder).module(device, dtype)
     decoders: dict[str, Decoder] = {
-        EAGER: partial(_generate, target),
         ASSISTED: partial(_generate, target, assistant_model=draft),
         REFERENCE_PLAIN: partial(reference.generate, target, max_new_tokens=NEW_TOKENS),
         REFERENCE_DRAFT: partial(
@@ -133,6 +139,9 @@ def time_compiled(
     if not hasattr(target, "_compiled_call"):
         raise RuntimeError(f"transformers does not compile on {device}")
     return timings
+
+
+PEERS = {EAGER: time_eager, COMPILED: time_compiled, SPECULATING: time_speculating}
 
 
 def _generate(model: Any, prompt: list[int], **options: Any) -> list[int]:

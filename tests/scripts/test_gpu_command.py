@@ -54,7 +54,7 @@ def test_one_file_holds_every_stage_and_a_failure_stops_none(tmp_path, monkeypat
     def peer(name, target, draft, device, dtype, seconds):
         if name == timing.COMPILED:
             raise RuntimeError("no compiler")
-        return timing.time_eager(target, draft, torch.device("cpu"), torch.float32)
+        return timing.PEERS[name](target, draft, torch.device("cpu"), torch.float32)
 
     monkeypatch.setattr(timing, "time_peer", peer)
     monkeypatch.setattr(command, "run_tests", lambda *_: {"passed": 3, "failed": {}, "skipped": {}})

@@ -1,7 +1,7 @@
 """Time `auto` against the fastest peer at its best setting, and measure what their formats change.
 
-The peers are installed into FOLDER, where their exports (20 GB) and their best settings are kept.
-It takes about an hour on two cores, on Linux or macOS. Run nothing else meanwhile.
+The peers are installed into FOLDER, where their exports and their best settings are kept.
+It takes about an hour on two cores, and has been run on Linux. Run nothing else meanwhile.
 """
 
 import argparse

@@ -61,6 +61,15 @@ def test_a_damaged_weight_shows_in_its_output_alone(bits, damage):
     assert is_finite.tolist() == [output != 3 for output in range(20)]
 
 
+@pytest.mark.parametrize("bits", TOLERANCES)
+@pytest.mark.parametrize("place", [5, 70, 150])
+def test_one_nan_in_a_row_shows_in_that_rows_outputs(bits, place):
+    x = random(2, 160)
+    x[1, place] = torch.nan
+    product = Panels(random(20, 160).bfloat16(), bits=bits).multiply(x)
+    assert product[0].isfinite().all() and product[1].isnan().all()
+
+
 def test_sixteen_bits_hold_bfloat16_weights_all_but_exactly():
     weight = (0.02 * random(64, 512)).bfloat16()
     stored = stored_weights(weight, 16)
